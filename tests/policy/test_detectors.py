@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loopgrid_otel.policy.detect import PII_CATEGORIES, SECRET, Scanner
+from loopgrid_otel.policy.detect import PII_CATEGORIES, SECRET, Scanner, scanner
 from tests.policy import cases
 from tests.policy.fake_secrets import fake_secrets
 
@@ -143,3 +143,34 @@ def test_found_in_coloured_terminal_output(kind):
 )
 def test_labels_and_marks_in_other_places(value, kinds):
     assert scan(value) == kinds
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        *((text, kind) for kind, text in SAMPLES.items()),
+        ("her SSN, as she gave it; see below\n412638017", "ssn"),
+        ("phone:\n555 0132", "phone"),
+    ],
+)
+def test_found_at_any_offset_of_a_long_text(text, kind):
+    filler = "so far, so good; " * 40
+    assert all(scan(f"{filler[:n]} {text}, {filler}") == {kind} for n in range(440, 560))
+
+
+def test_a_gate_is_open_wherever_its_detector_would_find_something():
+    rng = random.Random(0)
+    numbers = [*cases.CLEAN, *(each for some in cases.WELL_FORMED.values() for each in some)]
+    numbers += ["<#########>", "<N#########>", "<###-####>", "(<N##>)<#######>", "<1###########L>"]
+    words = "ssn SSNs tin taxId card CC phone homePhone TEL texted message my number at is home"
+    marks = [" ", " ", " ", ": ", ":", ".", "-", "_", ",", "\n", "(", '": "', ""]
+    for kind in PII_CATEGORIES:
+        scan_kind = Scanner([kind]).scan
+        for _ in range(4000):
+            parts = [*rng.choices(words.split(), k=2), cases.fill(rng.choice(numbers), rng)]
+            text = "".join(part + rng.choice(marks) for part in parts)
+            if any(
+                each.candidates and any(map(each.confirms, each.candidates.finditer(text)))
+                for each in scanner._DETECTORS[kind]
+            ):
+                assert scan_kind(text) == {kind}, text

@@ -63,7 +63,7 @@ class TokenUsage:
         total: int | None = None,
     ) -> "TokenUsage | None":
         """Reads the `*_token_count` values of a response. None means unknown, not free."""
-        if all(count is None for count in (prompt, candidates, thoughts, total)):
+        if prompt is None and candidates is None and thoughts is None and total is None:
             return None
         read, written = _count(cached), _count(cache_creation)
         tokens_in = max(_count(prompt) + _count(tool_use_prompt), read + written)
@@ -77,14 +77,14 @@ class TokenUsage:
 
 
 def _count(reported: int | None) -> int:
-    return max(reported or 0, 0)
+    return reported if reported and reported > 0 else 0
 
 
 def model_cost(
     model: str, usage: TokenUsage, own_prices: Mapping[str, ModelPrice], at: datetime | None
 ) -> Decimal:
     """US dollars for one call. Raises `UnknownPriceError` for a model that has no price."""
-    if own := most_specific(own_prices, model, model.rpartition("/")[2]):
+    if own_prices and (own := most_specific(own_prices, model, model.rpartition("/")[2])):
         return _at_own_price(usage, own)
     entry = _table_entry(model.lower())
     if entry is None:

@@ -2,11 +2,13 @@
 
 import enum
 import re
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from loopgrid_otel.policy.detect.walk import LEAF_BREAK
 
-_WINDOW_CHARACTERS = 72
+WINDOW_CHARACTERS = 72
 _WINDOW_WORDS = 10
 
 
@@ -30,6 +32,9 @@ class Topic(enum.Enum):
     """Explains any layout."""
 
 
+SSN_WORDS = "ssn ss social itin tin taxpayer"
+CARD_WORDS = """card cc ccn pan credit debit creditcard cardnumber visa mastercard amex discover jcb
+    diners maestro unionpay tarjeta carte kreditkarte cartão"""
 PHONE_WORDS = """phone telephone tel ph mobile mob cell cellphone fax whatsapp sms msisdn landline
     hotline helpline voicemail phonenumber telefon telefono teléfono telefone téléphone tél
     telefoon celular móvil"""
@@ -38,9 +43,8 @@ FREE_TEXT_KEYS = "text|message|answer"
 """In a sentence these speak of calling. As keys they do not."""
 
 _WORDS = {
-    Topic.SSN: "ssn ss social itin tin taxpayer",
-    Topic.CARD: """card cc ccn pan credit debit creditcard cardnumber visa mastercard amex
-        discover jcb diners maestro unionpay tarjeta carte kreditkarte cartão""",
+    Topic.SSN: SSN_WORDS,
+    Topic.CARD: CARD_WORDS,
     Topic.PHONE: PHONE_WORDS,
     Topic.CALLING: f"{CALLING_WORDS} text texted message answer answering",
     Topic.NETWORK: """ip ipv addr address host hostname server dns nameserver resolver gateway
@@ -82,13 +86,13 @@ _QUALIFIED_IDS = {word: topic for word, topic in _TOPICS.items() if topic is Top
 # These may stand between a label and its number: "phone number is", "call me at".
 _LINKS = "number numbers num no nr is was are security home work primary new"
 _POINTERS = "at on to me us him her them"
-_OWNERS = "my your his her our their"
+OWNERS = "my your his her our their"
 _LINK_WORDS, _POINTER_WORDS, _OWNER_WORDS = (
-    frozenset(words.split()) for words in (_LINKS, _POINTERS, _OWNERS)
+    frozenset(words.split()) for words in (_LINKS, _POINTERS, OWNERS)
 )
 
 _TOKEN = re.compile(
-    rf'(?i:{FREE_TEXT_KEYS})s?"?:'
+    rf'(?i:(?:{FREE_TEXT_KEYS})s?)"?:'
     r"""
     | WhatsApp | [A-Z]{2,}s\b | [A-Z]+(?![a-z]) | [A-Z]?[^\W\d_A-Z]+
     | (?<![A-Za-z0-9])[0-9][0-9.-]*
@@ -118,14 +122,31 @@ class Context(NamedTuple):
         return self.adjacent and self.topic in topics
 
 
+def label_gate(words: str) -> str:
+    """RE2 pattern from one of `words`, alone or in camel case, up to where a number may start."""
+    lower = "|".join(words.split())
+    return (
+        rf"(?:(?:^|[^A-Za-z])(?i:{lower})|{lower.title()}|{lower.upper()})[sS]?"
+        r"(?:[^a-z\x1e][^\x1e]*)?[^A-Za-z0-9\x1e]"
+    )
+
+
 def preceding(text: str, start: int) -> str:
     """The short stretch of the same leaf that ends at `start`."""
-    return text[max(0, start - _WINDOW_CHARACTERS) : start].rpartition(LEAF_BREAK)[2]
+    return text[max(0, start - WINDOW_CHARACTERS) : start].rpartition(LEAF_BREAK)[2]
+
+
+def _words_before(match: re.Match[str]) -> Iterator[str]:
+    """Nearest first, in two steps, because the first few words mostly settle it."""
+    before = preceding(match.string, match.start())
+    cut = before.rfind(" ", 0, -8) + 1
+    yield from reversed(_TOKEN.findall(before, cut))
+    yield from reversed(_TOKEN.findall(before, 0, cut))
 
 
 def context_of(match: re.Match[str]) -> Context:
     """Looks back from a match, for a bounded distance."""
-    words = reversed(_TOKEN.findall(preceding(match.string, match.start()))[-_WINDOW_WORDS:])
+    words = islice(_words_before(match), _WINDOW_WORDS)
     adjacent, pointed, served, following = True, False, False, ""
     for word in words:
         if word[0].isdigit():

@@ -1,5 +1,6 @@
 """Undoes the escapes and look-alike characters that hide a value from a pattern."""
 
+import functools
 import html
 import re
 import unicodedata
@@ -24,7 +25,8 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "b": " ", "f": " "}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*+[mK]")
 _QUERY_VALUE = re.compile(r"=[^\s&]++")
 # Ends before the escape that begins a character, so that none is split.
-_STRETCH = re.compile(r".{1,16384}.*?(?=%[0-7C-Fc-f]|\Z)", re.DOTALL)
+_STRETCH = re.compile(r".{1,16384}(?:[^%]++|%(?![0-7C-Fc-f]))*+", re.DOTALL)
+_LOOK_ALIKE = re.compile(r"[^\x00-\x7f](?<=[\W\d\uff01-\uff5e])")
 _STAND_INS = {"Cf": "", "Zs": " ", "Pd": "-"}
 
 
@@ -34,10 +36,8 @@ def unescape(text: str) -> str:
         text = _QUERY_VALUE.sub(lambda match: match[0].replace("+", " "), text)
     text = html.unescape(_unquoted(_BACKSLASHED.sub(_unescaped, text))).replace("\0", "")
     text = _COLOUR.sub("", text)
-    if text.isascii():
-        return text
     # By character, because normalising a long run of combining marks is quadratic.
-    return text.translate({ord(char): _plain(char) for char in set(text)})
+    return text if text.isascii() else _LOOK_ALIKE.sub(lambda match: _plain(match[0]), text)
 
 
 def _unquoted(text: str) -> str:
@@ -51,6 +51,7 @@ def _unescaped(match: re.Match[str]) -> str:
     return _CONTROLS.get(match[3], match[3])
 
 
+@functools.lru_cache(maxsize=4096)
 def _plain(char: str) -> str:
     if char.isdecimal():
         return str(unicodedata.decimal(char))

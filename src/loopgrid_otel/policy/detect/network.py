@@ -4,8 +4,8 @@ import ipaddress
 import re
 
 from loopgrid_otel.policy.detect.context import Topic, context_of, preceding
+from loopgrid_otel.policy.detect.detector import Detector
 
-EMAIL_GATE = r"[^\s]@[^\s@]+\.[^\s0-9]"
 # Starting at the "@" keeps a long run of letters from being read once for each of them.
 _EMAIL = re.compile(
     r"""@(?:(?<=\w@)|(?<=\w["'+-]@))(?<!\\[nrt]@)"""
@@ -18,7 +18,6 @@ _NOT_DOMAINS = frozenset(_FILE_TYPES.split())
 _PINNED_VERSION = re.compile(r"v?[0-9]+\.(?:[0-9]+|x)\b|[0-9]x\.|self\.")
 _LOGIN = re.compile(r"(?:://[^\s/?#@&=]*|\bgit|\b(?:ssh|scp|sftp|rsync) (?:-\S+ (?:\S+ )?)*\w+)$")
 
-IP_GATE = r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]|[23fF][0-9A-Fa-f]{3}:[0-9A-Fa-f]{0,4}:"
 _OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _IPV4 = re.compile(
     rf"(?<![A-Za-z0-9])(?<![0-9]\.){_OCTET}\.{_OCTET}\.{_OCTET}\.{_OCTET}(?![A-Za-z0-9]|\.[0-9])"
@@ -34,24 +33,18 @@ _PORT_OR_MASK = re.compile(r"[:/][0-9]")
 _LEAF_END = re.compile(r"\x1e|\Z")
 
 
-def has_email(text: str) -> bool:
-    """Finds an address, but not `logo@2x.png`, `pkg@1.0.0-rc.final` or the login in a URL."""
-    return any(
+def _is_email(match: re.Match[str]) -> bool:
+    """Not `logo@2x.png`, `pkg@1.0.0-rc.final` or the login in a URL."""
+    return (
         match[2].lower() not in _NOT_DOMAINS
         and not _PINNED_VERSION.match(match[1])
-        and not _LOGIN.search(preceding(text, match.start()))
-        for match in _EMAIL.finditer(text)
+        and not _LOGIN.search(preceding(match.string, match.start()))
     )
 
 
-def has_ip_address(text: str) -> bool:
-    """Finds an address that can identify someone: not loopback, `0.0.0.0` or a netmask."""
-    return any(map(_is_ipv4, _IPV4.finditer(text))) or any(map(_is_ipv6, _IPV6.finditer(text)))
-
-
 def _is_ipv4(match: re.Match[str]) -> bool:
-    octets = [int(octet) for octet in match.groups()]
-    if octets[0] in (0, 127, 255):
+    """An address that can identify someone: not loopback, `0.0.0.0` or a netmask."""
+    if match[1] in ("0", "127", "255"):
         return False
     context = context_of(match)
     if context.labels(Topic.NETWORK) or _PORT_OR_MASK.match(match.string, match.end()):
@@ -59,6 +52,7 @@ def _is_ipv4(match: re.Match[str]) -> bool:
     if context.labels(Topic.VERSION):
         return False
     before = preceding(match.string, match.start())
+    octets = [int(octet) for octet in match.groups()]
     low = max(octets[:2]) < 32 and max(octets[2:]) < 100
     if (low or octets[1] == 0) and (context.topic is Topic.VERSION or _VERSION_MARK.search(before)):
         return False
@@ -76,3 +70,10 @@ def _is_ipv6(match: re.Match[str]) -> bool:
     except ValueError:
         return False
     return not _SLICE.fullmatch(match[0])
+
+
+EMAIL = (Detector(r"[^\s]@[^\s@]+\.[^\s0-9]", _EMAIL, _is_email),)
+IP_ADDRESS = (
+    Detector(r"[0-9]\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]", _IPV4, _is_ipv4),
+    Detector(r"[23fF][0-9A-Fa-f]{3}:[0-9A-Fa-f]{0,4}:", _IPV6, _is_ipv6),
+)

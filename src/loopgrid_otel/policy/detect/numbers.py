@@ -7,11 +7,15 @@ import re
 from collections.abc import Iterator
 
 from loopgrid_otel.policy.detect.context import (
+    CARD_WORDS,
+    SSN_WORDS,
     Topic,
     context_of,
     is_part_of_something_else,
+    label_gate,
     preceding,
 )
+from loopgrid_otel.policy.detect.detector import Detector
 
 NUMBER_START = r"(?<![A-Za-z0-9])(?<![0-9][-.])"
 """Not inside a word, a decimal fraction or a longer hyphenated number."""
@@ -20,12 +24,12 @@ NUMBER_END = r"(?![A-Za-z0-9]|(?!\.0\b)[-.][0-9])"
 
 _NEIGHBOUR_BEFORE = re.compile(r"[0-9] ")
 _NEIGHBOUR_AFTER = re.compile(r" [0-9]")
-_NOT_DIGIT = re.compile(r"[^0-9]")
+_PUNCTUATION = b"+-. ()/"
 
 _SSN_AFTER = r"(?i:(?: is (?:my|your|his|her|their|the) | ?\()(?:ssn|social.?security))"
-SSN_GATE = (
+_SSN_GATE = (
     r"[0-9]{3}[-. ][0-9]{2}[-. ][0-9]{4}"
-    r"|(?i:ss|social|tin|tax|national)[^\x1e]*[^0-9][0-9]{9}(?:[^0-9]|$)"
+    rf"|(?:{label_gate(f'{SSN_WORDS} tax national')}|(?i:ssn))[0-9]{{9}}(?:[^0-9]|$)"
     rf"|[0-9]{{9}}{_SSN_AFTER}"
 )
 _SSN = re.compile(
@@ -36,7 +40,11 @@ _SSN_LABEL_AFTER = re.compile(_SSN_AFTER)
 # From a distance, "social" or "tin" alone say too little.
 _SSN_BY_NAME = re.compile(r"ssn|social.?security", re.IGNORECASE)
 
-CARD_GATE = r"[0-9]{12}|[0-9]{4}[-. ]{1,3}[0-9]{4,6}[-. ]{1,3}[0-9]{4}"
+_CARD_GATE = (
+    r"(?:^|[^A-Za-z0-9.-]|(?:^|[^0-9])[-.]|%B)"
+    r"(?:[2-8][0-9]{12}|1800[0-9]{11}|[0-9]{4}[-. ]{1,3}[0-9]{4,6}[-. ]{1,3}[0-9]{4})"
+    rf"|{label_gate(CARD_WORDS)}B?[0-9]{{12}}"
+)
 _CARD = re.compile(
     rf"(?:{NUMBER_START}|(?<=%B))"  # A magnetic stripe starts with "%B".
     r"(?<![0-9a-fA-F]{4}-)"  # The last group of a UUID is twelve characters.
@@ -61,8 +69,8 @@ _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")
 
 
 def digits_of(text: str) -> str:
-    """The ASCII digits of `text`."""
-    return _NOT_DIGIT.sub("", text)
+    """A number as it is written, less its punctuation."""
+    return text.encode().translate(None, _PUNCTUATION).decode()
 
 
 def is_in_a_row_of_numbers(match: re.Match[str]) -> bool:
@@ -74,33 +82,25 @@ def is_in_a_row_of_numbers(match: re.Match[str]) -> bool:
     )
 
 
-def has_ssn(text: str) -> bool:
-    """Finds a US social security number, or a taxpayer number of the same form."""
-    for match in _SSN.finditer(text):
-        if _SSN_LABEL_AFTER.match(text, match.end()):
-            return True
-        context = context_of(match)
-        if context.labels(Topic.SSN) or (
-            context.topic is Topic.SSN and _SSN_BY_NAME.search(preceding(text, match.start()))
-        ):
-            return True
-        if match[1] and not (
-            context.labels(Topic.BUSINESS, Topic.VERSION, Topic.PHONE)
-            or is_part_of_something_else(match)
-            or is_in_a_row_of_numbers(match)
-        ):
-            return True
-    return False
-
-
-def has_card(text: str) -> bool:
-    """Finds a number that passes the Luhn check and has an issuer's prefix or a card's label."""
-    return any(
-        _is_card(match, digits)
-        for match in _CARD.finditer(text)
-        for digits in _readings(match)
-        if _passes_luhn(digits)
+def _is_ssn(match: re.Match[str]) -> bool:
+    """A US social security number, or a taxpayer number of the same form."""
+    if _SSN_LABEL_AFTER.match(match.string, match.end()):
+        return True
+    context = context_of(match)
+    if context.labels(Topic.SSN) or (
+        context.topic is Topic.SSN and _SSN_BY_NAME.search(preceding(match.string, match.start()))
+    ):
+        return True
+    return bool(match[1]) and not (
+        context.labels(Topic.BUSINESS, Topic.VERSION, Topic.PHONE)
+        or is_part_of_something_else(match)
+        or is_in_a_row_of_numbers(match)
     )
+
+
+def _holds_card(match: re.Match[str]) -> bool:
+    """A number that passes the Luhn check and has an issuer's prefix or a card's label."""
+    return any(_is_card(match, digits) for digits in _readings(match) if _passes_luhn(digits))
 
 
 def _readings(match: re.Match[str]) -> Iterator[str]:
@@ -136,3 +136,7 @@ def _is_card(match: re.Match[str], digits: str) -> bool:
         return False
     # No card starts like a Unix time, which a sentence about a card may well hold.
     return bool(_ISSUED.fullmatch(digits)) or (context.topic is Topic.CARD and digits[0] != "1")
+
+
+SSN = (Detector(_SSN_GATE, _SSN, _is_ssn),)
+CARD = (Detector(_CARD_GATE, _CARD, _holds_card),)

@@ -6,27 +6,30 @@ import re
 from loopgrid_otel.policy.detect.context import (
     CALLING_WORDS,
     FREE_TEXT_KEYS,
+    OWNERS,
     PHONE_WORDS,
     Context,
     Topic,
     context_of,
     is_part_of_something_else,
+    label_gate,
 )
+from loopgrid_otel.policy.detect.detector import Detector
 from loopgrid_otel.policy.detect.numbers import NUMBER_START, digits_of, is_in_a_row_of_numbers
 
 _SEVEN_DIGITS = r"[0-9](?:[-. ()/]{0,3}[0-9]){6}"
 _LINE_NAMES = r"(?i:office|mobile|cell|fax|home|work|phone|tel)"
-_LABELS = "|".join(f"{PHONE_WORDS} {CALLING_WORDS} number".split())
 _CHAT_LINK = r"\bwa\.me/[1-9][0-9]{7}"
 
-GATE = "|".join(
+_INTERNATIONAL_GATE = rf"(?:^|[^A-Za-z0-9+])\+[ (]?{_SEVEN_DIGITS}"
+_NORTH_AMERICAN_GATE = r"(?:[0-9]{3}[-. /]{1,3}[0-9]{3}[-. ]{1,3}|\)[-. ]?[0-9]{3}[-. ]?)[0-9]{4}"
+_LOCAL_GATE = "|".join(
     [
-        _CHAT_LINK,
-        rf"\+[ (]?{_SEVEN_DIGITS}",
-        r"[0-9]{3}[-. /]{1,3}[0-9]{3}[-. ]{1,3}[0-9]{4}",
         r"\([0-9]{2,5}\)[-. ]?[0-9]{2}",
-        r"(?:^|[^0-9.:-])0[0-9]{1,4}[-. /](?:[-. ]?[0-9]){6}",
-        rf"(?i:{_LABELS}|(?:{FREE_TEXT_KEYS})[^:])[^\x1e]*{_SEVEN_DIGITS}",
+        r"(?:^|[^0-9.:-]|(?:^|[^0-9])[.:-])0[0-9]{1,4}[-. /](?:[-. ]?[0-9]){6}",
+        label_gate(f"{PHONE_WORDS} {CALLING_WORDS} texted answering") + _SEVEN_DIGITS,
+        rf'(?i:(?:{FREE_TEXT_KEYS})s?(?:[^a-z":]|"[^:])'
+        rf"|(?:{'|'.join(OWNERS.split())})[^a-z]*number)[^\x1e]*{_SEVEN_DIGITS}",
         rf"{_SEVEN_DIGITS}[- (]{{1,2}}{_LINE_NAMES}",
     ]
 )
@@ -41,7 +44,7 @@ _NORTH_AMERICAN = re.compile(
     r"|[2-9][0-9]{2}(?: [0-9]{3}[- ]|/[0-9]{3}-))[0-9]{4}" + _END
 )
 _DIGIT_GROUPS = re.compile(
-    NUMBER_START + r"(?<![0-9]:)\+?(?=[-. ()/0-9]{7})(?:\([0-9]{1,5}\)[-. ]?)?"
+    r"(?=[(+0-9][-. ()/0-9]{6})" + NUMBER_START + r"(?<![0-9]:)\+?(?:\([0-9]{1,5}\)[-. ]?)?"
     r"[0-9]{1,15}+(?:(?:[-. /]| [-/] )[0-9]{1,10}+){0,5}" + _END
 )
 # A trunk or exit prefix, or an area code in brackets, and then groups as people write them.
@@ -66,16 +69,6 @@ _UNIX_TIME = re.compile(r"1[4-9]\d{8}(?:\d{3})?")
 _PLAIN_DIALLABLE = re.compile(r"1?[2-9]\d{9}|0[1-9]\d{8,9}")
 _LABEL_AFTER = re.compile(rf"[- (]{{1,2}}{_LINE_NAMES}\b(?! [a-z]|:)")
 _DIGIT_RUN = re.compile(r"[0-9]+")
-
-
-def has_phone(text: str) -> bool:
-    """Finds a phone number. Digits with no layout count only beside a word about phones."""
-    return (
-        any(map(_is_international, _INTERNATIONAL.finditer(text)))
-        or any(_stands_as_a_phone(m, context_of(m)) for m in _NORTH_AMERICAN.finditer(text))
-        or any(map(_is_local, _DIGIT_GROUPS.finditer(text)))
-        or ("wa.me/" in text and bool(re.search(_CHAT_LINK, text)))
-    )
 
 
 def _is_international(match: re.Match[str]) -> bool:
@@ -118,7 +111,12 @@ def _stands_as_a_phone(match: re.Match[str], context: Context) -> bool:
     )
 
 
+def _is_north_american(match: re.Match[str]) -> bool:
+    return _stands_as_a_phone(match, context_of(match))
+
+
 def _is_local(match: re.Match[str]) -> bool:
+    """Digits with no layout count only beside a word about phones."""
     written = match[0]
     count = len(digits_of(written))
     if not 7 <= count <= 15 or _NOT_A_PHONE.fullmatch(written):
@@ -140,3 +138,11 @@ def _is_local(match: re.Match[str]) -> bool:
             _PLAIN_DIALLABLE.fullmatch(written)
         )
     return context.topic is Topic.CALLING or (context.topic is Topic.PHONE and context.pointed)
+
+
+PHONE = (
+    Detector(_INTERNATIONAL_GATE, _INTERNATIONAL, _is_international),
+    Detector(_NORTH_AMERICAN_GATE, _NORTH_AMERICAN, _is_north_american),
+    Detector(_LOCAL_GATE, _DIGIT_GROUPS, _is_local),
+    Detector(_CHAT_LINK),
+)

@@ -1,30 +1,35 @@
 """Runs the detectors over a value, in time linear in its size.
 
-One RE2 pass says which detectors have anything to look at, and for most calls none has. Those
-that do use Python's patterns, which can look behind; every repeat in them is bounded.
+One RE2 pass says which detectors have anything to look at, and for most calls none has. In a long
+text, a second pass says where. Python's patterns run only there, and their repeats are bounded.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 import re2  # type: ignore[import-untyped]
 
 from loopgrid_otel.policy.detect import escapes, limits, network, numbers, phones, secrets
+from loopgrid_otel.policy.detect.context import WINDOW_CHARACTERS
+from loopgrid_otel.policy.detect.detector import Detector
 from loopgrid_otel.policy.detect.limits import UnscannableError
 from loopgrid_otel.policy.detect.walk import flatten
 
 SECRET = "secret"
 
-_DETECTORS: dict[str, tuple[str, Callable[[str], bool]]] = {
-    "ssn": (numbers.SSN_GATE, numbers.has_ssn),
-    "credit_card": (numbers.CARD_GATE, numbers.has_card),
-    "email": (network.EMAIL_GATE, network.has_email),
-    "phone": (phones.GATE, phones.has_phone),
-    "ip_address": (network.IP_GATE, network.has_ip_address),
-    SECRET: (secrets.PATTERN, lambda _text: True),  # Its gate is the whole test.
+_DETECTORS = {
+    "ssn": numbers.SSN,
+    "credit_card": numbers.CARD,
+    "email": network.EMAIL,
+    "phone": phones.PHONE,
+    "ip_address": network.IP_ADDRESS,
+    SECRET: (Detector(secrets.PATTERN),),
 }
 PII_CATEGORIES = tuple(kind for kind in _DETECTORS if kind != SECRET)
 
+# Ends with a character that no candidate holds or looks past, so that none is split.
+_PIECE = re.compile(r".{1,512}[^\n\x1e,;]*+.?", re.DOTALL)
 _GATE_MEMORY_BYTES = 32 * 2**20
 _NOTHING: frozenset[str] = frozenset()
 
@@ -34,7 +39,8 @@ class Scanner:
 
     def __init__(self, kinds: Iterable[str]) -> None:
         self._kinds = tuple(sorted(set(kinds)))
-        self._open_gates = _compile(self._kinds)
+        self._detectors = [(kind, each) for kind in self._kinds for each in _DETECTORS[kind]]
+        self._match = _compile(tuple(each.gate for _, each in self._detectors))
 
     def __reduce__(self) -> tuple[type["Scanner"], tuple[tuple[str, ...]]]:
         return Scanner, (self._kinds,)
@@ -54,30 +60,55 @@ class Scanner:
 
     def _scan_text(self, text: str) -> frozenset[str]:
         found = _NOTHING
-        kinds = self._kinds
         # Each layer is scanned, since unescaping text that was not escaped can break a value.
         for _ in range(limits.MAX_ENCODING_LAYERS + 1):
-            gates = self._open_gates(text.encode("utf-8", "replace"))
-            if not gates:
-                raise UnscannableError("the pattern matcher gave up")
-            if len(gates) == 1:
+            if not (gates := self._open_gates(text)):
                 return found
-            for index, kind in enumerate(kinds):
-                if index in gates and kind not in found and _DETECTORS[kind][1](text):
-                    found |= {kind}
-            if len(kinds) not in gates or (plainer := escapes.unescape(text)) == text:
+            found = found.union(self._find(text, gates, found))
+            if len(self._detectors) not in gates or (plainer := escapes.unescape(text)) == text:
                 return found
             text = plainer
         raise UnscannableError(f"more than {limits.MAX_ENCODING_LAYERS} layers of escapes")
 
+    def _open_gates(self, text: str) -> list[int]:
+        """Indexes into the detectors. The one past their end stands for escapes."""
+        gates = self._match(text.encode("utf-8", "replace"))
+        if not gates:
+            raise UnscannableError("the pattern matcher gave up")
+        gates.remove(len(self._detectors) + 1)
+        return gates
+
+    def _find(self, text: str, gates: list[int], known: frozenset[str]) -> Iterator[str]:
+        """The kinds in one layer of text, other than the `known` ones."""
+        pending = {}
+        for index in gates:
+            if index < len(self._detectors):
+                kind, (_, candidates, confirms) = self._detectors[index]
+                if candidates is None:
+                    yield kind
+                elif kind not in known:
+                    pending[index] = kind, candidates, confirms
+        start = 0
+        while pending and (piece := _PIECE.match(text, start)):
+            end = piece.end()
+            if end - start < len(text):
+                gates = self._open_gates(text[max(0, start - WINDOW_CHARACTERS) : end])
+            for index in gates:
+                if index in pending:
+                    kind, candidates, confirms = pending[index]
+                    if any(map(confirms, candidates.finditer(text, start, end))):
+                        yield kind
+                        pending = {i: each for i, each in pending.items() if each[0] != kind}
+            start = end
+
 
 @functools.cache
-def _compile(kinds: tuple[str, ...]) -> Callable[[bytes], list[int] | None]:
+def _compile(patterns: tuple[str, ...]) -> Callable[[bytes], list[int] | None]:
     options = re2.Options()
     options.max_mem = _GATE_MEMORY_BYTES
     gates = re2.Set.SearchSet(options)
-    for kind in kinds:
-        gates.Add(_DETECTORS[kind][0])
+    for pattern in patterns:
+        gates.Add(pattern)
     gates.Add(escapes.GATE)
     # RE2 reports its own failure as "no match". A gate that is always open tells them apart.
     gates.Add("^")

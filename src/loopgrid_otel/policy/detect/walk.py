@@ -83,12 +83,16 @@ class _Walk:
 
     def visit(self, value: object, outer: str, name: str, depth: int) -> None:
         text = value if type(value) is str else _scalar_text(value)
+        # A container gets a leaf too, since an empty one has no other to carry its key.
+        leaf = f"{outer}{name}{text or ''}"
+        self._characters += len(leaf)
+        if self._characters > limits.MAX_CHARACTERS:
+            raise UnscannableError(f"more than {limits.MAX_CHARACTERS} characters")
+        self.leaves.append(leaf)
         if text is not None:
-            self._add(f"{outer}{name}{text}")
             return
         if depth >= limits.MAX_DEPTH:
             raise UnscannableError(f"nested more than {limits.MAX_DEPTH} deep")
-        self._add(f"{outer}{name}")  # An empty container has no leaf to carry its key.
         if (identity := (id(value), outer, name)) in self._seen:
             return
         self._seen[identity] = value
@@ -111,7 +115,7 @@ class _Walk:
         if text and len(text) <= _MAX_NAME_CHARACTERS:
             for label in map(members.get, _NAMING_KEYS):
                 if type(label) is str and len(label) <= _MAX_NAME_CHARACTERS:
-                    self._add(f"{label}: {text}")
+                    self.visit(text, "", f"{label}: ", 0)
 
     def _visit_members(self, items: Iterable[tuple[object, object]], name: str, depth: int) -> None:
         for key, item in items:
@@ -122,12 +126,6 @@ class _Walk:
                 self.visit(key, "", name, depth)
                 self.visit(item, "", name, depth)
 
-    def _add(self, leaf: str) -> None:
-        self._characters += len(leaf)
-        if self._characters > limits.MAX_CHARACTERS:
-            raise UnscannableError(f"more than {limits.MAX_CHARACTERS} characters")
-        self.leaves.append(leaf)
-
     def _count(self, container: Collection[object]) -> None:
         self._values += len(container)
         if self._values > limits.MAX_VALUES:
@@ -136,7 +134,7 @@ class _Walk:
 
 def members_of(value: object) -> Mapping[Any, object] | None:
     """The named parts of a mapping or a record, or None for any other value."""
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return value
     if isinstance(value, pydantic.BaseModel):
         # Not model_dump(): serializers and excluded fields would hide what the tool can read.
@@ -164,7 +162,7 @@ def _scalar_text(value: object) -> str | None:
         return f"{value:.0f}" if value.is_integer() else float.__repr__(value)
     if value is None:
         return ""
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         return None
     if isinstance(value, str):
         return str.__str__(value)

@@ -1,0 +1,15 @@
+"""What every detector consists of."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Detector(NamedTuple):
+    """One way in which a kind of value is written, as three tests of rising cost."""
+
+    gate: str
+    """RE2 pattern. It must match wherever the other two would find something."""
+    candidates: re.Pattern[str] | None = None
+    """Python's patterns can look behind, but are slow. None if the gate is the whole test."""
+    confirms: Callable[[re.Match[str]], bool] = bool
