@@ -1,7 +1,9 @@
 """HTTP to LoopGrid Core. No error repeats a header or a body: they hold keys and claims."""
 
 import re
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
 
 from loopgrid_otel.delivery.core_lifecycle import CREATE
 from loopgrid_otel.delivery.core_mapping import Request, canonical_json
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 TIMEOUT_S = 30.0
 CONNECT_TIMEOUT_S = 3.0
-# Two writes that overlap break a Core workspace for good, and an unanswered one may be running.
+# An unanswered write may still be running. Its repeat would race it, and one of them get a 500.
 PAUSE_AFTER_TIMEOUT_S = 30.0
 PAUSE_AFTER_DISCONNECT_S = 1.0
 
@@ -58,7 +60,7 @@ class CoreClient:
     def write(self, request: Request, decision_id: str, timeout_s: float) -> dict[str, Any]:
         """Return the event that Core holds under the request's idempotency key."""
         path = _DECISIONS if request.type == CREATE else f"{_DECISIONS}/{decision_id}/events"
-        reply = self._call("POST", path, timeout_s, content=canonical_json(request.body))
+        reply = self._call("POST", path, timeout_s, canonical_json(request.body))
         event = reply.get("event") if request.type == CREATE else reply
         if not (
             isinstance(event, dict)
@@ -73,8 +75,8 @@ class CoreClient:
         return self._call("GET", f"{_DECISIONS}/{decision_id}", TIMEOUT_S)
 
     def verify_workspace(self) -> dict[str, Any]:
-        workspace = {"workspace_id": self._settings.workspace_id}
-        return self._call("GET", "/api/v1/integrity/verify", TIMEOUT_S, params=workspace)
+        query = urlencode({"workspace_id": self._settings.workspace_id})
+        return self._call("GET", f"/api/v1/integrity/verify?{query}", TIMEOUT_S)
 
     def is_failing(self) -> bool:
         """Whether a 500 was Core's state, and not the fault of one request."""
@@ -94,26 +96,38 @@ class CoreClient:
             client.close()
 
     @lazy
-    def _http(self) -> "httpx.Client":
+    def _http(self) -> "httpx.Client | httpx.HTTPTransport":
+        """The bare transport costs half the CPU of a client, but does not look for a proxy."""
+        from urllib.request import getproxies
+
         import httpx
 
-        settings = self._settings
-        headers = {"Content-Type": "application/json"}
-        if settings.api_key:
-            headers["X-LoopGrid-Key"] = settings.api_key
         # A redirect, or a proxy for plain HTTP, would show the key to another host.
-        is_tls = settings.base_url.lower().startswith("https:")
-        return httpx.Client(
-            base_url=settings.base_url, headers=headers, trust_env=is_tls, follow_redirects=False
-        )
+        is_tls = self._settings.base_url.lower().startswith("https:")
+        if is_tls and getproxies():
+            return httpx.Client(follow_redirects=False)
+        return httpx.HTTPTransport(trust_env=is_tls)
 
-    def _call(self, method: str, path: str, timeout_s: float, **request: Any) -> dict[str, Any]:
+    def _call(self, method: str, path: str, timeout_s: float, body: bytes = b"") -> dict[str, Any]:
         import httpx
 
         timeout = httpx.Timeout(timeout_s, connect=min(timeout_s, CONNECT_TIMEOUT_S))
         where = f"Core at {self._settings.base_url}"
+        headers = {"Content-Type": "application/json", "User-Agent": "loopgrid-otel"}
+        if self._settings.api_key:
+            headers["X-LoopGrid-Key"] = self._settings.api_key
         try:
-            response = self._http.request(method, path, timeout=timeout, **request)
+            request = httpx.Request(
+                method,
+                self._settings.base_url + path,
+                headers=headers,
+                content=body,
+                extensions={"timeout": timeout.as_dict()},
+            )
+            http = self._http
+            send = http.send if isinstance(http, httpx.Client) else http.handle_request
+            with closing(send(request)) as response:
+                response.read()
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL) as error:
             raise Unavailable(f"{where} cannot be reached: {error}") from None
         except httpx.TimeoutException:
@@ -155,7 +169,9 @@ def _failure(where: str, response: "httpx.Response", detail: Any) -> CoreError:
         code = str(detail.get("code")) if isinstance(detail, dict) else ""
         code = code if code in (*LIFECYCLE_CODES, "idempotency_conflict") else ""
         return Refused(f"Core answered {status} {code}".strip(), status, code)
-    # A proxy gives these when its own request to Core got no answer.
-    unanswered_s = {502: PAUSE_AFTER_DISCONNECT_S, 504: PAUSE_AFTER_TIMEOUT_S}.get(status, 0.0)
+    # Proxies differ in what they give when their own request to Core got no answer.
+    unanswered_s = PAUSE_AFTER_DISCONNECT_S if status > 500 or status == 408 else 0.0
+    if status == 504:
+        unanswered_s = PAUSE_AFTER_TIMEOUT_S
     advice = ". Check LOOPGRID_BASE_URL" if status < 500 else ""
     return Unavailable(f"{where} answered {status}{advice}", status, unanswered_s=unanswered_s)

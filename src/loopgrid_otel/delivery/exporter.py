@@ -23,6 +23,7 @@ from loopgrid_otel.delivery.core_turn import Turn
 from loopgrid_otel.delivery.destination import NOT_OUR_TURN, POLL_S, Destination, Errand, Pass
 from loopgrid_otel.delivery.outbox import NEVER, Outbox, Progress
 from loopgrid_otel.delivery.pause import MAX_PAUSE_S
+from loopgrid_otel.delivery.settled import Unsettled
 from loopgrid_otel.errors import ConfigurationError, LoopGridError
 from loopgrid_otel.evidence.record import PREFIX, MalformedRecord, Record
 from loopgrid_otel.ledger.store import Ledger
@@ -31,6 +32,7 @@ from loopgrid_otel.settings import CoreSettings, PathLike, resolve_core, resolve
 ATTEMPTS_ON_500 = 4
 """Then the run is shown as refused, and tried ever more rarely."""
 EXPORT_WAIT_S = 10.0
+DOUBT_POLL_S = 1.0
 
 logger = logging.getLogger("loopgrid_otel")
 
@@ -76,7 +78,7 @@ class LoopGridSpanExporter(SpanExporter, Destination):
         self.may_continue: Callable[[set[str]], bool] = self._is_running
         """Whether a run that is open in these chains can still get more records."""
         self._settings = settings
-        self._turn = Turn(ledger, settings.workspace_id)
+        self._turn = Turn(ledger, settings.workspace_id, settings.destination)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         """SUCCESS means that the spans' runs are in Core or in its outbox, and nothing failed."""
@@ -125,18 +127,40 @@ class LoopGridSpanExporter(SpanExporter, Destination):
     def _send(self, errand: Errand) -> Pass:
         unanswered_s = 0.0
         try:
-            result = self._send_runs(errand)
+            result = self._repeat_unanswered(errand) or self._send_runs(errand)
         except RateLimited as limit:
             self.outbox.pause.set(limit.wait_s)
             result = Pass(limit.wait_s, worth_waiting=True, problem=str(limit))
         except Unavailable as failure:
             unanswered_s = failure.unanswered_s
             result = Pass(unanswered_s, worth_waiting=True, problem=str(failure), is_outage=True)
+        except Unsettled as delay:
+            result = NOT_OUR_TURN._replace(problem=str(delay))
         except _Stopped:
             result = NOT_OUR_TURN
         # Not after any other exception: Ctrl-C can leave a request running, as a kill does.
         self._turn.end(unanswered_s)
         return result
+
+    def _repeat_unanswered(self, errand: Errand) -> Pass | None:
+        """None once other runs may go."""
+        if not (doubt := self._turn.doubt):
+            return None
+        wait_s = self._turn.others_wait_s()
+        result = Pass(DOUBT_POLL_S, True, f"A write to {doubt.destination} got no answer")
+        if doubt.destination == self.outbox.destination:
+            result = self._send_runs(errand._replace(lane=doubt.lane, linger=False))
+            if not (progress := self.outbox.progress(doubt.lane)).not_before:
+                wait_s = 0.0
+            cause = progress.refusal or "Core answered 500"
+            result = result._replace(problem=f"An unanswered write failed again: {cause}")
+        if not wait_s:
+            self._turn.doubt = None
+            return None
+        return result._replace(
+            again_in_s=min(result.again_in_s or wait_s, wait_s),
+            problem=f"{result.problem}. Other runs wait, since an overlap can break the workspace",
+        )
 
     def _send_runs(self, errand: Errand) -> Pass:
         again_in_s, worth_waiting, problem = math.inf, False, ""
@@ -158,7 +182,7 @@ class LoopGridSpanExporter(SpanExporter, Destination):
         after, is_whole, run = progress, True, None
         try:
             records, pending = self.outbox.read_lane(lane)
-            write = partial(self._write, errand)
+            write = partial(self._write, errand, lane)
             run = CoreRun(records, pending, progress.receipt, self._settings.workspace_id, write)
             goes_on = not errand.lane and self.may_continue(run.open_chains())
             is_whole = run.send(
@@ -193,11 +217,11 @@ class LoopGridSpanExporter(SpanExporter, Destination):
             logger.error("%s. The run's records are kept: see loopgrid-otel status", reason)
         return progress._replace(attempts=attempts, not_before=not_before, refusal=reason)
 
-    def _write(self, errand: Errand, request: Request, decision_id: str) -> dict[str, Any]:
+    def _write(self, errand: Errand, lane: str, request: Request, decision: str) -> dict[str, Any]:
         if self._must_stop(errand):
             raise _Stopped
-        self._turn.before_write()
-        return self.client.write(request, decision_id, errand.time_for_request(TIMEOUT_S))
+        self._turn.before_write(lane)
+        return self.client.write(request, decision, errand.time_for_request(TIMEOUT_S))
 
     def _is_running(self, chains: set[str]) -> bool:
         return bool(chains and chains & self.outbox.ledger.database.running_chains().keys())

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from loopgrid_otel.delivery import settled
 from loopgrid_otel.delivery.pause import Pause
 from loopgrid_otel.evidence.record import MalformedRecord, Record
 from loopgrid_otel.ledger.store import PAGE, Ledger, Stored, route_from
@@ -60,6 +61,8 @@ class Outbox:
         """How many records the destination has acknowledged through this object."""
         self._aside = _ASIDE + destination
         self._run = ledger.database.run
+        self._settled = 0 if ledger.location.store else LAST
+        """No record will appear at or below this id. SQLite commits in the order of ids."""
 
     def lanes(self, through: int = LAST) -> Iterator[str]:
         """Runs with pending records, oldest first. One may come more than once."""
@@ -81,21 +84,26 @@ class Outbox:
         return {row[0] for row in self._run(sql, (lane, self.destination))}
 
     def read_lane(self, lane: str) -> tuple[list[Stored], set[int]]:
-        """A run's records and the ids of those pending, at one moment. Raises `MalformedRecord`."""
+        """A run's records and the ids of those pending, at one moment.
+
+        A later call only adds to the end. Raises `MalformedRecord` or `Unsettled`.
+        """
         rows = self._run(
-            f"SELECT id, sealed, openings, {_IS_PENDING} FROM records WHERE lane = ? ORDER BY id",
-            (self.destination, lane),
+            f"SELECT id, sealed, openings, {_IS_PENDING} FROM records WHERE lane = ? AND id <= ? "
+            "ORDER BY id",
+            (self.destination, lane, self._settle(lane, settled.WAIT_S)),
         )
         records = [Stored(id_, Record.parse(sealed), openings) for id_, sealed, openings, _ in rows]
         return records, {row[0] for row in rows if row[3]}
 
     def queue_lane(self, lane: str) -> None:
         """Add the run's records that this destination is not known to hold."""
+        through = self._settle(lane, settled.QUEUE_WAIT_S)
         with self._changing(lane):
             self._run(
                 "INSERT INTO outbox SELECT ?, id FROM records WHERE lane = ? AND id > ? "
-                "ON CONFLICT DO NOTHING",
-                (self.destination, lane, self.progress(lane).sent),
+                "AND id <= ? ON CONFLICT DO NOTHING",
+                (self.destination, lane, self.progress(lane).sent, through),
             )
 
     def queue_again(self, since_ns: float, until_ns: float) -> int:
@@ -175,6 +183,15 @@ class Outbox:
             refused.append(Refusal(None, kept, aside.problem()))
         problem = self.problem() if waiting else ""
         return Backlog(self.destination, waiting + kept, max(age_s, kept_age_s), refused, problem)
+
+    def _settle(self, lane: str, wait_s: float) -> int:
+        """An id that covers the run's records so far, and below which no more can appear."""
+        sql = "SELECT 1 FROM records WHERE lane = ? AND id > ? LIMIT 1"
+        if self._settled < LAST and self._run(sql, (lane, self._settled)):
+            last = last_id(self.ledger)
+            settled.wait_for_writers(self.ledger.database, wait_s)
+            self._settled = max(self._settled, last)
+        return self._settled
 
     def _count(self, through: int) -> tuple[int, float]:
         """How many records wait, and the age of the oldest."""

@@ -1,0 +1,165 @@
+"""A write that Core is still working on, long after its sender gave up, forks nothing."""
+
+import time
+
+import pytest
+
+from loopgrid_otel import LoopGridSpanExporter
+from loopgrid_otel.delivery import core_turn
+from loopgrid_otel.delivery import exporter as exporting
+from tests.core_standin import DropConnection, Reply, Stall
+
+from .helpers import (
+    assert_same_as_ledger,
+    assert_whole,
+    command,
+    deliver,
+    plugin,
+    records_in,
+    refund,
+    start,
+    wait_until,
+    waiting,
+    writes,
+)
+
+pytestmark = pytest.mark.usefixtures("by_hand", "short_pauses")
+
+
+def is_type(event_type):
+    return lambda request: request.json.get("event_type", "create") == event_type
+
+
+def time_out(monkeypatch):
+    """One pass, which gives up on the write that Core holds."""
+    with monkeypatch.context() as patch:
+        patch.setattr(exporting, "TIMEOUT_S", 1.0)
+        assert "did not answer" in LoopGridSpanExporter().drain(linger=False).problem
+
+
+def assert_unforked_after(core, stall):
+    stall.release()
+    wait_until(lambda: all(request.status for request in core.requests))
+    deliver()
+    assert core.verify()["valid"]
+    assert_same_as_ledger(records_in(core))
+
+
+@pytest.mark.parametrize("held", ["create", "tool_result", "outcome_observed"])
+async def test_a_read_of_another_run_does_not_overtake_a_timed_out_write(core, monkeypatch, held):
+    evidence = plugin()
+    await refund(evidence, "case-1")
+    await refund(evidence, "case-2")
+    stall = core.inject(Stall(600), when=is_type(held))
+    time_out(monkeypatch)
+    await evidence.get_decision("case-2")
+
+    assert_unforked_after(core, stall)
+
+
+async def test_an_older_run_does_not_overtake_a_killed_senders_write(core):
+    evidence = plugin()
+    await refund(evidence, "older")
+    await refund(evidence, "newer")
+    core.inject(Reply(422))
+    stall = core.inject(Stall(600), when=is_type("tool_result"))
+    with start("-m", "loopgrid_otel", "deliver") as sender:
+        assert stall.reached.wait(60)
+        sender.kill()
+    held = core.requests[-1]
+
+    def land_just_before_its_repeat(request):
+        if request.body == held.body:
+            stall.release()
+            wait_until(lambda: held.status)
+
+    core.inject(Reply(500), when=land_just_before_its_repeat)
+    LoopGridSpanExporter().outbox.retry_refused()
+    deliver()
+
+    assert not waiting()
+    assert_unforked_after(core, stall)
+
+
+@pytest.mark.parametrize("status", [408, 502, 503, 504, 524])
+async def test_a_proxys_error_is_no_answer_from_core(core, status):
+    evidence = plugin()
+    await refund(evidence, "case-1")
+    await refund(evidence, "case-2")
+    core.inject(Reply(status))
+    LoopGridSpanExporter().drain(linger=False)
+    await evidence.get_decision("case-2")
+
+    assert writes(core)[0].body == writes(core)[1].body
+
+
+@pytest.mark.parametrize("status", [422, 500])
+async def test_other_runs_wait_while_the_repeat_fails(core, monkeypatch, status):
+    evidence = plugin()
+    await refund(evidence, "case-1")
+    await refund(evidence, "case-2")
+    stall = core.inject(Stall(600))
+    time_out(monkeypatch)
+    core.inject(Reply(status), times=None, when=lambda request: b"case-1" in request.body)
+
+    assert "Other runs wait" in deliver().problem
+    assert len({request.json["idempotency_key"] for request in writes(core)}) == 1
+    core.clear_faults()
+    assert command("deliver", "--retry")[0] == 0
+    assert_unforked_after(core, stall)
+
+
+async def test_a_repeat_that_never_succeeds_holds_up_other_runs_only_for_a_while(core, monkeypatch):
+    evidence = plugin()
+    await refund(evidence, "case-1")
+    await refund(evidence, "case-2")
+    core.inject(DropConnection())
+    core.inject(Reply(422), times=None, when=lambda request: b"case-1" in request.body)
+    deliver()
+    assert len(core.decision_ids()) == 1
+
+    monkeypatch.setattr(core_turn, "LONGEST_DOUBT_S", 0.0)
+    deliver()
+    assert core.coverage_states()["complete"] == 1
+    assert [refusal.run for refusal in waiting()[0].refused] == ["case-1"]
+
+
+async def test_another_spelling_of_the_address_waits_for_the_repeat(core, monkeypatch):
+    other = {"base_url": core.url.replace("http", "HTTP"), "api_key": core.key}
+    await refund(plugin())
+    await refund(plugin(**other), "case-2")
+    stall = core.inject(Stall(600))
+    time_out(monkeypatch)
+
+    elsewhere = LoopGridSpanExporter(**other)
+    wait_until(lambda: "Other runs wait" in elsewhere.drain(linger=False).problem)
+    assert len(core.requests) == 1
+    deliver()
+    elsewhere.deliver(60)
+    assert_unforked_after(core, stall)
+
+
+@pytest.mark.parametrize("status", [401, 429])
+async def test_a_write_that_was_answered_holds_up_nobody(core, status):
+    other = {"base_url": core.url.replace("http", "HTTP"), "api_key": core.key}
+    await refund(plugin())
+    await refund(plugin(**other), "case-2")
+    core.inject(Reply(status, headers={"Retry-After": "0"}))
+    assert LoopGridSpanExporter().drain(linger=False).problem
+
+    assert LoopGridSpanExporter(**other).drain(linger=False).sent
+    deliver()
+    assert_whole(core)
+
+
+async def test_an_outage_at_another_address_does_not_stop_this_one_for_good(core, monkeypatch):
+    other = {"base_url": core.url.replace("http", "HTTP"), "api_key": core.key}
+    await refund(plugin(**other), "case-2")
+    await refund(plugin())
+    core.inject(Reply(502), times=None, when=lambda request: b"case-2" in request.body)
+    failing, now = LoopGridSpanExporter(**other), time.time
+    for minutes in (0, 6, 12):
+        monkeypatch.setattr(time, "time", lambda minutes=minutes: now() + 60 * minutes)
+        assert failing.drain(linger=False).is_outage
+
+    assert deliver().sent

@@ -1,0 +1,77 @@
+"""Delivery from PostgreSQL, where two hosts' claims for one run can commit out of id order."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from loopgrid_otel import LoopGridSpanExporter
+from loopgrid_otel.delivery import settled
+from loopgrid_otel.errors import LedgerError
+from loopgrid_otel.evidence.record import Record
+from loopgrid_otel.ledger.home import Home
+from loopgrid_otel.ledger.store import Ledger
+from loopgrid_otel.settings import resolve_location, resolve_signing_key
+from tests.core_standin import DropConnection
+from tests.delivery.conftest import by_hand, core, short_pauses  # noqa: F401
+from tests.delivery.helpers import assert_whole, deliver, plugin, refund
+from tests.support import stored
+
+pytestmark = pytest.mark.usefixtures("by_hand", "short_pauses")
+
+
+@pytest.fixture(autouse=True)
+def store(postgres, monkeypatch):
+    monkeypatch.setenv("LOOPGRID_OTEL_STORE", postgres.new_database())
+    monkeypatch.setattr(settled, "WAIT_S", 0.05)
+    monkeypatch.setattr(settled, "QUEUE_WAIT_S", 0.05)
+
+
+@contextmanager
+def slow_claim(home, destination=None):
+    """Another host's note for the last run, which has its id and commits as the block ends."""
+    last = stored()[-1].record
+    fields = {name: last.fields[name] for name in ("format", "key", "time", "ref", "run")}
+    fields |= {"kind": "fact", "chain": "f" * 32, "seq": "0", "run_prev": last.hash}
+    record = Record.sign(fields, Home(home).signer(resolve_signing_key(), may_generate=False))
+    with Ledger.open(resolve_location()) as ledger, ledger.database.transaction():
+        [(record_id,)] = ledger.database.run(
+            "INSERT INTO records (chain, seq, lane, sealed) VALUES (?, ?, ?, ?) RETURNING id",
+            (record.chain, record.seq, record.lane, record.sealed),
+        )
+        if destination:
+            ledger.database.insert("outbox", [(destination, record_id)])
+        yield record
+
+
+async def test_a_lost_reply_and_a_late_commit_repeat_no_record(core, home):  # noqa: F811
+    evidence, exporter = plugin(), LoopGridSpanExporter()
+    await refund(evidence)
+    deliver()
+    core.inject(DropConnection())
+    with slow_claim(home, exporter.outbox.destination):
+        await evidence.record_fact("case-1", "note", "later id, earlier commit")
+        exporter.drain(linger=False)
+    deliver()
+
+    assert_whole(core)
+
+
+async def test_a_late_commit_is_not_skipped_in_a_run_that_is_sent_by_name(
+    core,  # noqa: F811
+    home,
+    monkeypatch,
+):
+    exporter = LoopGridSpanExporter()
+    with monkeypatch.context() as patch:
+        patch.delenv("LOOPGRID_BASE_URL")
+        evidence = plugin()
+        await refund(evidence)
+    with slow_claim(home) as late:
+        await evidence.record_fact("case-1", "note", "later id, earlier commit")
+        with pytest.raises(LedgerError, match="has not finished"):
+            exporter.outbox.queue_lane(late.lane)
+        exporter.drain(linger=False)
+    exporter.outbox.queue_lane(late.lane)
+    deliver()
+
+    assert_whole(core)
