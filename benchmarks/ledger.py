@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import provedex
@@ -16,9 +17,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from benchmarks.common import best_of, row, scratch, sync_ms
 from benchmarks.runs import one_run
 from loopgrid_otel import LoopGridADKPlugin, verify
-from tests.support import cli, python
+from loopgrid_otel.evidence.standing import Standing
+from loopgrid_otel.ledger.fact import Fact, NewRun
+from loopgrid_otel.ledger.recorder import Recorder
+from loopgrid_otel.ledger.store import Ledger
+from loopgrid_otel.settings import Location
+from tests.support import ALLOWED, cli, python, records
 
 ARGS = {"order": "A-1042", "amount": 25, "currency": "USD"}
+PLACE = ("time", "prev", "run_prev", "head.0")
 
 
 async def write_ours(home, count, callers, run_id="bench", start=lambda: None):
@@ -35,6 +42,37 @@ async def write_ours(home, count, callers, run_id="bench", start=lambda: None):
     rate = count // callers * callers / (time.perf_counter() - began)
     await plugin.close()
     return rate
+
+
+async def ten_records(home):
+    """The signed fields of one real run, with its claims."""
+    plugin = LoopGridADKPlugin(home=home, policy=ALLOWED)
+    await one_run([plugin])("pattern")
+    await plugin.record_action_executed("pattern", ARGS)
+    await plugin.observe_outcome("pattern", ARGS)
+    await plugin.record_fact("pattern", "step", ARGS)
+    await plugin.close()
+    return records(home=home)
+
+
+def write_runs(home, count, chains=8, at_once=10):
+    """Copies of a real run, interleaved as a service's are. ADK would take minutes over them."""
+    pattern = asyncio.run(ten_records(home))
+
+    def facts(number):
+        names = {"ref": f"{time.time_ns() // 1000:014x}{number:018x}", "run": f"case-{number}"}
+        for fields in pattern:
+            fact = Fact(fields["kind"], {k: v for k, v in fields.items() if k not in PLACE} | names)
+            if fields["kind"] == "run_started":
+                fact.new_run = NewRun("shop", "user", str(number), Standing())
+            yield fact
+
+    with Ledger.open(Location(home), create=True, durable=False) as ledger:
+        recorder = Recorder(ledger, None)
+        for first in range(0, count, at_once):
+            steps = zip(*map(facts, range(first, first + at_once)), strict=True)
+            is_last = (first + at_once) % (count // chains) == 0
+            recorder.store([fact for step in steps for fact in step], end_chains=is_last)
 
 
 def write_provedex(file, count, callers):
@@ -121,11 +159,54 @@ def trail_rate(folder, count):
     return count / best_of(3, check)
 
 
-def rate_of(*sources, **options):
-    reports = []
-    seconds = best_of(3, lambda: reports.append(verify(*sources, **options)))
-    assert all(reports)
-    return reports[0].records / seconds
+def beside(peer, check):
+    """Records a second of `check`, which returns their number, and of the peer, in turns."""
+    ours, theirs = [], []
+    for _ in range(3):
+        for rates, work in ((theirs, peer), (ours, check)):
+            began = time.perf_counter()
+            rates.append(work() / (time.perf_counter() - began))
+    return max(ours), max(theirs)
+
+
+def in_library(source, key):
+    report = verify(source, key=key)
+    assert report
+    return report.records
+
+
+def in_command(source, key):
+    return json.loads(cli("verify", source, "--key", key, "--json", check=True).stdout)["records"]
+
+
+def provedex_check(file, count=40_000):
+    write_provedex(file, count, 1)
+
+    def check():
+        assert provedex.verify_file(str(file)).ok
+        return count
+
+    return check, file.stat().st_size / count
+
+
+def each_form(home, peer, shape):
+    """Verifies the ledger, its export and a bundle of all its runs. Returns the ledger's rate."""
+    key, export, bundle = (home.with_suffix(name) for name in (".pem", ".export", ".bundle"))
+    key.write_text(cli("keys", "public", "--home", home).stdout)
+    cli("export", "--output", export, "--home", home, check=True)
+    cli("bundle", "--since", "1d", "--output", bundle, "--home", home, check=True)
+    forms = (("the ledger", home, 8), ("OTLP JSON", export, 2), ("a bundle", bundle, 2))
+    rates = []
+    for name, source, target in forms:
+        rate, theirs = beside(peer, partial(in_library, source, key))
+        measured = f"{rate / theirs:.2f}x provedex ({rate:,.0f} / {theirs:,.0f} a second)"
+        row(f"Verify {name}, {shape}", measured, f"at least {target}x", rate >= target * theirs)
+        rates.append(rate)
+        rate, theirs = beside(peer, partial(in_command, source, key))
+        row("  as a whole command", f"{rate / theirs:.2f}x ({rate:,.0f} a second)")
+    export.unlink()
+    bundle.unlink()
+    return rates[0]
 
 
 def peak_mb(home):
@@ -137,31 +218,24 @@ def peak_mb(home):
 
 
 def verifying(folder, count=200_000):
-    home, peer_file, key = folder / "home", folder / "provedex.ndjson", folder / "key.pem"
-    asyncio.run(write_ours(home, count, 64))
-    write_provedex(peer_file, count // 5, 1)
+    peer, peer_size = provedex_check(folder / "provedex.ndjson")
+    for runs in (2_000, 20_000):
+        write_runs(home := folder / f"runs-{runs}", runs)
+        each_form(home, peer, f"{runs:,} runs in 8 chains")
+    key = Ed25519PrivateKey.generate()
+    check = partial(key.public_key().verify, key.sign(bytes(600)), bytes(600))
+    rate, theirs = beside(peer, lambda: 10 * len([check() for _ in range(2000)]))
+    row("  limit with no statement: a signature for each run", f"{rate / theirs:.1f}x provedex")
 
-    def check_peer():
-        assert provedex.verify_file(str(peer_file)).ok
-
-    peer = count // 5 / best_of(3, check_peer)
-    ours = rate_of(home=home)
+    asyncio.run(write_ours(home := folder / "home", count, 64))
+    ours = each_form(home, peer, f"one run of {count:,} records")
     (folder / "trail").mkdir()
     with multiprocessing.get_context("spawn").Pool(1) as pool:  # it sets the global provider
         trail = pool.apply(trail_rate, (folder / "trail", count))
     measured = f"{ours / trail:.2f}x trail-otel ({ours:,.0f} / {trail:,.0f} a second)"
     row(f"Verify the ledger, {count:,} records", measured, "at least 2.5x", ours >= 2.5 * trail)
-    row("", f"{ours / peer:.1f}x provedex ({peer:,.0f})", "at least 8x", ours >= 8 * peer)
-    size, peer_size = (home / "ledger.sqlite").stat().st_size, peer_file.stat().st_size * 5
-    row("Ledger size", f"{size / count:.0f} bytes a record; provedex {peer_size / count:.0f}")
-
-    key.write_text(cli("keys", "public", "--home", home).stdout)
-    for name, command in (("OTLP JSON", ["export"]), ("a bundle", ["bundle", "bench"])):
-        file = folder / f"{command[0]}.jsonl"
-        cli(*command, "--output", file, "--home", home, check=True)
-        rate = rate_of(file, key=key)
-        measured = f"{rate / peer:.2f}x provedex ({rate:,.0f} a second)"
-        row(f"Verify {name}", measured, "at least 2x", rate >= 2 * peer)
+    size = (home / "ledger.sqlite").stat().st_size
+    row("Ledger size", f"{size / count:.0f} bytes a record; provedex {peer_size:.0f}")
 
     smaller = peak_mb(home)
     asyncio.run(write_ours(home, 1_000_000 - count, 64, "more"))

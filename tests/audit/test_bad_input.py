@@ -15,7 +15,7 @@ from loopgrid_otel.audit.files import MAX_DOCUMENT_CHARACTERS, MAX_DOCUMENT_VALU
 from loopgrid_otel.audit.pool import MAX_DAMAGED_SPANS
 from loopgrid_otel.evidence.keys import parse_keyring
 from loopgrid_otel.evidence.record import Record
-from loopgrid_otel.otel.otlp_json import to_request
+from loopgrid_otel.otel.otlp_json import evidence_spans, to_request, usual_spans
 from tests.audit.helpers import Spans, command, private_key, sql
 from tests.support import python
 
@@ -103,8 +103,30 @@ def test_any_json_in_any_place(evidence, tmp_path, name, chance, value):
     container[key] = value
     (tmp_path / "odd").write_text("\n".join(map(json.dumps, lines)))
     result = command("verify", tmp_path / "odd", "--key", evidence.key, *chance.choice(WAYS))
-    assert result.code in (0, 1, 2)
+    assert result.code in (0, 1, 2, 3)
     assert bool(result.out) != (result.code == 2)
+
+
+ODD_VALUES = st.sampled_from(
+    [
+        {"stringValue": "x", "doubleValue": 1},
+        {"stringValue": "x", "doubleValue": None},
+        {"stringValue": "x", "string_value": "y"},
+        {"key": "loopgrid.kind", "value": {"stringValue": "x"}},
+        "loopgrid.format",
+    ]
+)
+
+
+@fuzz
+@given(st.randoms(use_true_random=True), JSON | ODD_VALUES)
+def test_the_quick_reader_agrees_with_the_general_one_or_declines(evidence, chance, value):
+    request = json.loads(chance.choice(evidence.export.read_text().splitlines()))
+    assert usual_spans(json.dumps(request)) == list(evidence_spans(request["resourceSpans"]))
+    container, key = chance.choice(list(places(request)))
+    container[chance.choice([key, "droppedAttributesCount"]) if type(key) is str else key] = value
+    if (spans := usual_spans(json.dumps(request))) is not None:
+        assert spans == list(evidence_spans(request["resourceSpans"]))
 
 
 WAYS = [(), ("--json",), ("--run", "case-1")]

@@ -79,6 +79,21 @@ def test_spans_without_a_statement_are_whole_chains_and_the_report_warns(evidenc
     assert judged(rest, run="case-1")
 
 
+def test_a_stripped_export_is_an_earlier_collectors_file_and_a_checkpoint_exposes_it(
+    ledger, evidence, judged, tmp_path
+):
+    succeed("checkpoint", "-o", checkpoint := tmp_path / "checkpoint")
+    spans, newest = Spans(evidence.export), stored()[-1].record.chain
+    cut = spans.without(*(r for r in spans.records if r["loopgrid.chain"] == newest))
+    assert not judged(cut.without(*cut.of_kind("coverage")))
+    assert not judged(cut.without(*cut.of_kind("coverage")), run="case-1")
+    earlier = [row.record.sealed for row in stored() if row.record.chain != newest]
+    left = [Record.from_attributes(each).sealed for each in cut.unmarked().records]
+    assert sorted(left) == sorted(earlier)
+    assert "stated to" not in judged(cut.unmarked()).scope
+    assert causes(judged(cut.unmarked(), checkpoint=checkpoint)) == ["missing"]
+
+
 def test_a_forged_copy_beside_the_real_one_is_reported(evidence, judged):
     spans = Spans(evidence.export)
     spans.records.insert(0, {**spans.of_kind("tool_requested")[0], "loopgrid.tool": "lookup"})

@@ -1,5 +1,6 @@
 """A gateway's store as a source, and as a witness against an agent's host."""
 
+import shutil
 import time
 
 import pytest
@@ -26,14 +27,17 @@ from tests.audit.helpers import (
 from tests.audit.real_gateway import audit_through_a_gateway
 from tests.support import stored
 
+MARK = "INSERT INTO marks VALUES ('gateway', x'31')"
+
 
 def gateway_of(home, parent, *other_homes):
     """What a gateway holds once everything has arrived: no salts, and no private key."""
     store = copy_of(home, parent)
     Home(store).key_file.unlink()
-    sql(store, "INSERT INTO marks VALUES ('gateway', x'31')")
+    sql(store, MARK)
     sql(store, "UPDATE records SET openings = NULL")
     sql(store, "DELETE FROM unnamed_chains")
+    sql(store, "UPDATE runs SET user_tag = '', session_tag = ''")
     for other in other_homes:
         for _, record, _ in stored(other):
             row = record.chain, record.seq, record.lane, record.sealed
@@ -81,6 +85,8 @@ async def test_a_chain_with_other_destinations_need_not_be_there(home, tmp_path)
     store = gateway_of(home, tmp_path)
     assert verify(home=store) and exported(store, tmp_path)
     assert causes(verify()) == ["missing"]
+    shutil.copy(Home(home).key_file, store)
+    assert causes(verify(home=store)) == ["missing"]
 
 
 def test_every_gap_is_reported(ledger, tmp_path):
@@ -146,6 +152,25 @@ async def test_a_store_that_knows_nothing_of_this_host_proves_nothing(ledger, tm
     await refund("theirs", home=tmp_path / "other")
     with pytest.raises(SourceError, match="Nothing can be compared"):
         verify(against=tmp_path / "other")
+
+
+def test_the_mark_added_to_an_agents_ledger_is_a_fault(ledger, evidence, tmp_path):
+    sql(ledger, "DELETE FROM records WHERE id >= ?", stored()[-2].id)
+    sql(ledger, MARK)
+    (elsewhere := copy_of(ledger, tmp_path)).joinpath("signing-key.pem").unlink()
+    for report in (verify(), verify(run="case-1"), verify(elsewhere, key=evidence.key)):
+        assert "Find out who added that row" in report.faults[0].message
+    for arguments in (["show", "case-1"], ["bundle", "case-1"], ["checkpoint"], ["export"]):
+        assert command(*arguments).code == 1
+
+
+def test_a_ledger_dressed_as_a_gateways_excuses_nothing_by_the_key_in_its_folder(home, tmp_path):
+    with writer_in_a_tool():
+        store = gateway_of(home, tmp_path)
+    assert verify(home=store)
+    shutil.copy(Home(home).key_file, store)
+    for report in (verify(home=store), verify(home=store, run="stuck"), exported(store, tmp_path)):
+        assert set(causes(report)) == {"no_end"}
 
 
 def test_with_a_real_gateway(ledger, tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from loopgrid_otel.audit.source import Source, parsed
 from loopgrid_otel.errors import SourceError
 from loopgrid_otel.evidence.heads import HEADS_PER_RECORD
 from loopgrid_otel.evidence.record import Fields, Record
+from loopgrid_otel.lazy import lazy
 
 ARCHIVE_LANE = "e" * 32
 """Where `records_archived` is filed, so that it is found without reading a whole ledger."""
@@ -113,7 +113,7 @@ class Archived:
             previous, expected = sha256(sealed).hexdigest(), seq + 1
         return linked_from if previous == link else last + 1
 
-    @cached_property
+    @lazy
     def hashes(self) -> dict[tuple[str, int], str]:
         hashes = {}
         for record in self._records:
@@ -122,16 +122,16 @@ class Archived:
                 hashes[each.chain, each.last] = each.hash
         return hashes
 
-    @cached_property
+    @lazy
     def _sealed(self) -> list[bytes]:
         return self._source.sealed_in_lane(ARCHIVE_LANE)
 
-    @cached_property
+    @lazy
     def _records(self) -> list[Record]:
         records = filter(None, map(parsed, self._sealed))
         return [each for each in records if each.kind == "records_archived" and self._counts(each)]
 
-    @cached_property
+    @lazy
     def _absent(self) -> dict[str, list[tuple[int, int]]]:
         records = filter(self._is_absent, self._records)
         joined: dict[str, list[tuple[int, int]]] = {}

@@ -1,13 +1,13 @@
 """Core's copy of our records. It lists only its newest decisions, and has no search."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, Self
 from urllib.parse import quote
 
 from loopgrid_otel.audit.backends_http import Server, parse_link
 from loopgrid_otel.audit.backends_json import spans_in_download
 from loopgrid_otel.errors import SourceError
+from loopgrid_otel.lazy import lazy
 from loopgrid_otel.otel.otlp_json import FoundSpan
 from loopgrid_otel.settings import environment, resolve_core
 
@@ -58,7 +58,7 @@ class Core:
         self._refuse_unless_all_is_listed("not all runs can be read")
         return self._read([summary for summary in self._listed if "ref" in _context(summary)])
 
-    @cached_property
+    @lazy
     def _listed(self) -> list[dict[str, Any]]:
         return list(self._server.json(_DECISIONS, workspace_id=self._workspace, limit=MAX_LISTED))
 

@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from loopgrid_otel.audit.backends import spans_in_download
 from loopgrid_otel.audit.disclosure import DISCLOSURES, Disclosure
 from loopgrid_otel.errors import SourceError
 from loopgrid_otel.evidence.record import clear_text
-from loopgrid_otel.otel.otlp_json import FoundSpan, evidence_spans
+from loopgrid_otel.otel.otlp_json import FoundSpan, evidence_spans, usual_spans
 
 MAX_DOCUMENT_CHARACTERS = 64 << 20
 """For one JSON document. A file may hold any number of them."""
@@ -39,15 +39,7 @@ def read_spans(path: Path) -> Iterator[Found]:
         is_stdin = str(path) == "-"
         with open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin) as raw:
             data = _Unzipped(raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
-            for line, document in _documents(io.TextIOWrapper(data, encoding="utf-8-sig"), path):
-                try:
-                    for each in document if isinstance(document, list) else [document]:
-                        yield from _found_in(each)
-                except (TypeError, KeyError, AttributeError, ValueError):
-                    raise SourceError(
-                        f"{path}, line {line}: this is JSON, but not traces. Expected an export, "
-                        "a bundle, the Collector's file, or a download from Jaeger or Tempo."
-                    ) from None
+            yield from _found_in_text(io.TextIOWrapper(data, encoding="utf-8-sig"), path)
     except UnicodeDecodeError:
         raise SourceError(
             f"{path} is not UTF-8 text. Save it as UTF-8 or, for a ledger, name its folder."
@@ -65,19 +57,30 @@ def _found_in(document: Any) -> Iterator[Found]:
     return chain(spans, ((clear_text(e["bundle"]), Disclosure.from_json(e)) for e in entries))
 
 
-def _documents(file: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, Any]]:
+def _found_in_text(file: io.TextIOWrapper, path: Path) -> Iterator[Found]:
     """One document to a line is the fast way. From the first other line on, any layout goes."""
     number = 0
     while line := file.readline(2 * MAX_DOCUMENT_VALUES):
         number += 1
         if line == "\n":
             continue
+        if (spans := usual_spans(line)) is not None:
+            yield from spans
+            continue
+        documents: Iterable[tuple[int, Any]]
         try:
-            document = orjson.loads(line)
+            documents = [(number, orjson.loads(line))]
         except orjson.JSONDecodeError:
-            yield from _spread_documents(line, file, path, number)
-        else:
-            yield number, document
+            documents = _spread_documents(line, file, path, number)
+        for start, document in documents:
+            try:
+                for each in document if isinstance(document, list) else [document]:
+                    yield from _found_in(each)
+            except (TypeError, KeyError, AttributeError, ValueError):
+                raise SourceError(
+                    f"{path}, line {start}: this is JSON, but not traces. Expected an export, "
+                    "a bundle, the Collector's file, or a download from Jaeger or Tempo."
+                ) from None
 
 
 def _spread_documents(

@@ -56,6 +56,13 @@ class Joined(Source):
     def rotations(self) -> list[bytes]:
         return self._files.rotations() + self._ledger.rotations()
 
+    @property
+    def has_every_chain(self) -> bool:
+        return self.is_home or bool(self.archives)  # a file may have lost what a gateway had
+
+    def was_written_here(self, record: Record) -> bool:
+        return self._ledger.was_written_here(record)
+
     def was_running(self, chain: str, last: int) -> bool:
         return self._ledger.was_running(chain, last)
 

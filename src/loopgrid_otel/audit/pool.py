@@ -1,10 +1,10 @@
 """Spans from outside a ledger: in any order, perhaps repeated, perhaps damaged."""
 
 import gc
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -29,6 +29,7 @@ from loopgrid_otel.ledger.store import PAGE
 from loopgrid_otel.otel.otlp_json import FoundSpan
 
 MAX_DAMAGED_SPANS = 100_000
+_ROWS_PER_INSERT = 100
 _SHORTEST_TELLING_SIGNATURE = 8
 _BACK_END_LOSS = ". A back end that drops or samples spans is a likely cause: check the ledger"
 
@@ -51,7 +52,7 @@ class Pool(Source):
         self._with_dropped_attributes: dict[bytes, None] = {}
         self._database = sqlite3.connect("", isolation_level=None)
         self._database.executescript(
-            """PRAGMA page_size=16384; PRAGMA journal_mode=OFF; PRAGMA cache_size=-32000; BEGIN;
+            """PRAGMA page_size=65536; PRAGMA journal_mode=OFF; PRAGMA cache_size=-32000; BEGIN;
             CREATE TABLE copies (chain, seq, lane, run, sealed);
             CREATE INDEX by_position ON copies (chain, seq);"""
         )
@@ -61,7 +62,11 @@ class Pool(Source):
 
     @property
     def is_archives_alone(self) -> bool:
-        return bool(self.archives) and self.exports <= self.archives.keys() and not self._archivings
+        return bool(self.archives) and not (self.has_every_chain or self._archivings)
+
+    @property
+    def has_every_chain(self) -> bool:
+        return not self.exports <= self.archives.keys()
 
     def add(
         self,
@@ -71,9 +76,10 @@ class Pool(Source):
         rows = self._rows(spans)
         try:
             with _no_cycle_search():
-                sql = "INSERT INTO copies VALUES (?,?,?,?,?)"
-                while added := self._database.executemany(sql, islice(rows, PAGE)).rowcount:
-                    on_read(added)
+                while page := list(itertools.islice(rows, _ROWS_PER_INSERT)):
+                    sql = f"INSERT INTO copies VALUES {','.join(['(?,?,?,?,?)'] * len(page))}"
+                    self._database.execute(sql, list(itertools.chain.from_iterable(page)))
+                    on_read(len(page))
         except sqlite3.Error as error:
             raise SourceError(
                 f"No room to sort the evidence in a temporary file: {error}."
@@ -112,6 +118,13 @@ class Pool(Source):
         """Its shape was checked when it was added."""
         return Record(orjson.loads(sealed[:-SIGNATURE_BYTES]), sealed)
 
+    def lacks_record_after(self, record: Record) -> bool:
+        if not self.has_every_chain:
+            return False
+        sql = "SELECT min(seq) FROM copies WHERE chain = ? AND seq > ?"
+        (following,) = self._database.execute(sql, (record.chain, record.seq)).fetchone()
+        return following not in (None, record.seq + 1)
+
     def rotations(self) -> list[bytes]:
         return self._rotations
 
@@ -119,8 +132,8 @@ class Pool(Source):
         self._index_lanes()
         rows = self._database.execute("SELECT lane, sealed FROM copies ORDER BY lane")
         with _no_cycle_search():
-            for lane, members in groupby(rows, itemgetter(0)):
-                yield lane, [row[1] for row in members]
+            for lane, members in itertools.groupby(rows, itemgetter(0)):
+                yield lane, list(map(itemgetter(1), members))
 
     def refs_of(self, run_id: str) -> list[str]:
         name = clear_text(run_id)
@@ -159,13 +172,13 @@ class Pool(Source):
                 self.bundles.add(span[0])
                 self.is_by_run = True
                 continue
-            attributes, is_cut, export, is_by_run, bundle = span
-            if export:
-                self.exports.add(export)
-            if bundle:
-                self.bundles.add(bundle)
+            attributes, is_cut = span.attributes, span.has_dropped_attributes
+            if span.export:
+                self.exports.add(span.export)
+            if span.bundle:
+                self.bundles.add(span.bundle)
                 self.is_by_run = True
-            if is_by_run:
+            if span.is_by_run:
                 self.is_by_run, self.cause_of_loss = True, _BACK_END_LOSS
             try:
                 record = Record.from_attributes(attributes)
@@ -177,8 +190,8 @@ class Pool(Source):
                 self._damaged.append((fields_of(attributes), str(error), is_cut))
                 continue
             fields, sealed = record.fields, record.sealed
-            chain, lane = fields["chain"], lane_of(fields)
-            if fields["kind"] == "archive":  # in no chain: the ledger vouches for what it names
+            chain, kind, lane = fields["chain"], fields["kind"], lane_of(fields)
+            if kind == "archive":  # in no chain: the ledger vouches for what it names
                 kept = self._statements.setdefault(sealed, record)
                 self.archives.setdefault(chain, {}).setdefault(record.seq, kept)
                 continue
@@ -186,12 +199,13 @@ class Pool(Source):
                 self._rotations.append(sealed)
             elif lane == ARCHIVE_LANE:
                 self._archivings.append(sealed)
-            elif fields["kind"] == "bundle":
+            elif kind == "bundle":
                 self.bundles.add(chain)
                 self.is_by_run = True
             if is_cut:
                 self._with_dropped_attributes[sealed] = None
-            yield chain, int(fields["seq"]), lane, fields.get("run"), sealed
+            # sqlite3 looks for an adapter for each `bytes` or None, and not for these types.
+            yield chain, int(fields["seq"]), lane, fields.get("run", 0), bytearray(sealed)
 
     def _settle(
         self, chain: str, seq: int, keys: TrustedKeys, report: Report, refs: set[str] | None

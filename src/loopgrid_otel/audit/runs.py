@@ -2,12 +2,13 @@
 
 import heapq
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from loopgrid_otel.audit.archived import Archived
 from loopgrid_otel.audit.authenticity import Trust, fault_in, revoked_finding
 from loopgrid_otel.audit.chains import CRASH_OR_CUT, gap_finding, open_finding
+from loopgrid_otel.audit.last_claims import LastClaims
 from loopgrid_otel.audit.report import Finding, Report
 from loopgrid_otel.audit.source import Source, parsed
 from loopgrid_otel.errors import SourceError
@@ -41,13 +42,13 @@ class RunJudge:
         self._report = report
         self._archived = Archived(source, trust)
         self._chains: set[str] = set()
+        self._chains_beside: set[str] = set()
+        self._starts: list[str] = []
         self._counted: dict[str, int] = {}
         self.named_by: dict[str, str] = {}
         """For each hash that a bundle's statement names, the key that signed the statement."""
         self.running: set[str] = set()
         """The last hashes of passes that a statement or a live writer says are not over."""
-        self.broken: set[str | None] = set()
-        """The chains of an export that are known to have a fault."""
 
     def judge(self, ref: str, lane: list[bytes]) -> ByHash:
         """Return the lane's authentic records."""
@@ -64,14 +65,20 @@ class RunJudge:
                 finding = gap_finding(fields)
                 (report.add if finding.cause == "facts_lost" else report.notes.append)(finding)
         report.records += len(records)
-        if signers := {record.fields["key"] for record in records.values()} - set(report.keys):
-            report.keys = sorted({*report.keys, *signers})
         if own:
             report.runs += 1
             self._judge_links(own)
             self._judge_ends(own)
-            self._judge_later_chains(ref, records, own)
+            if len(own) < len(records):
+                self._judge_later_chains(ref, records, own)
         return records
+
+    def judge_last_claims(self, on_read: Callable[[int], None], *, may_count: bool) -> None:
+        """Call it once, after the runs."""
+        if self._starts and not self._report.faults:
+            chains, began_ns = self._chains | self._chains_beside, min(map(int, self._starts))
+            claims = LastClaims(self._source, self._trust, self._report, chains, began_ns)
+            claims.judge(on_read, may_count=may_count)
 
     def _authentic(self, lane: list[bytes]) -> ByHash:
         """Step 8. A signed record vouches for the one that it links to, if one key made both."""
@@ -84,7 +91,7 @@ class RunJudge:
                 self._report.add(Finding("altered", f"a record is altered or damaged: {error}"))
         named_by, revoked = self.named_by, self._trust.revoked
         vouched: dict[str | None, str] = {}
-        faults = []
+        faults, signers = [], set()
         for link, record in reversed(list(records.items())):
             key = record.fields["key"]
             fault = None
@@ -98,8 +105,11 @@ class RunJudge:
                 del records[link]
             else:
                 vouched[record.fields.get("run_prev")] = key
+                signers.add(key)
         for fault in reversed(faults):
             self._report.add(fault)
+        if not signers.issubset(self._report.keys):
+            self._report.keys = sorted(signers.union(self._report.keys))
         return records
 
     def _still_counts(self, record: Record) -> bool:
@@ -117,6 +127,7 @@ class RunJudge:
         for record in own.values():
             fields = record.fields
             if fields["kind"] == "run_started":
+                self._starts.append(fields["time"])
                 if (starts := starts + 1) == 2:
                     self._report.add(Finding.at(fields, "forked", "the run has two starts"))
             elif fields.get("run_prev") not in own:
@@ -164,15 +175,24 @@ class RunJudge:
         """A chain's start is filed with the run that it was begun for, so a lost claim shows."""
         chains = {record.chain for record in own.values()}
         for record in lane.values():
+            self._chains_beside.add(record.chain)
             if record.chain not in chains and self._is_followed_by_gap(record):
                 message = "this record is missing, and it follows one that was made for the run"
                 self._report.add(Finding("missing", message, record.chain, record.seq + 1, ref))
 
     def _is_followed_by_gap(self, record: Record) -> bool:
         is_empty = self._source.lacks_record_after(record)
-        if record.chain in self.broken and "final" not in record.fields:
-            is_empty = not self._source.sealed_at(record.chain, record.seq + 1)
         return is_empty and not self._archived.covers(record.chain, record.seq + 1)
+
+
+def check_named_run(
+    ref: str, name: str, records: list[Record], source: Source, report: Report
+) -> None:
+    """A ledger's index is not signed, so it must have led to a run, and to the one asked for."""
+    if not records:
+        report.add(missing_run(ref, source))
+    elif name not in (ref, records[0].fields.get("run")):
+        report.add(Finding.at(records[0].fields, "altered", "it is indexed under another id"))
 
 
 def missing_run(ref: str, source: Source) -> Finding:

@@ -1,13 +1,17 @@
 """A body of evidence as the verifier reads it, and the ledger as one."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from loopgrid_otel.audit.authenticity import KEY_LANE, fault_in
 from loopgrid_otel.audit.report import Finding, Report
-from loopgrid_otel.evidence.keys import TrustedKeys
+from loopgrid_otel.errors import ConfigurationError
+from loopgrid_otel.evidence.keys import TrustedKeys, key_id
 from loopgrid_otel.evidence.record import MalformedRecord, Record, clear_text
+from loopgrid_otel.lazy import lazy
+from loopgrid_otel.ledger.home import read_private_key
 from loopgrid_otel.ledger.store import PAGE, Ledger
 
 YOUNG_RUN_NS = 24 * 3600 * 10**9
@@ -21,7 +25,7 @@ CountArchived = Callable[[str, int, int], int]
 """How many records of a chain, from one number to another, are in archives."""
 
 
-class Source:
+class Source(ABC):
     """Each kind of source overrides what it can answer."""
 
     name: str
@@ -35,31 +39,40 @@ class Source:
     archives: Mapping[str, Mapping[int, Record]] = {}
     """The statement of each archive that is part of the source, by its id."""
 
+    @abstractmethod
     def screen(self, keys: TrustedKeys, report: Report, refs: set[str] | None) -> None:
         """Report what is not a record, or rivals another, in these runs or in all."""
-        raise NotImplementedError
 
+    @abstractmethod
     def last_positions(self) -> dict[str, int]:
         """For each chain, the number up to which it should be here."""
-        raise NotImplementedError
 
-    def pages(self, chain: str, last: int) -> Iterator[list[Row]]:
-        raise NotImplementedError
+    @abstractmethod
+    def pages(self, chain: str, last: int) -> Iterator[list[Row]]: ...
 
-    def sealed_at(self, chain: str, seq: int) -> bytes | None:
-        raise NotImplementedError
+    @abstractmethod
+    def sealed_at(self, chain: str, seq: int) -> bytes | None: ...
 
-    def refs_of(self, run_id: str) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def refs_of(self, run_id: str) -> list[str]: ...
 
-    def sealed_in_lane(self, lane: str) -> list[bytes]:
-        raise NotImplementedError
+    @abstractmethod
+    def sealed_in_lane(self, lane: str) -> list[bytes]: ...
 
     def parse(self, sealed: bytes) -> Record:
         return Record.parse(sealed)
 
     def rotations(self) -> list[bytes]:
         return self.sealed_in_lane(KEY_LANE)
+
+    @property
+    def has_every_chain(self) -> bool:
+        """Whether a gap cannot be honest, as it is where spans lag or are sampled."""
+        return self.is_home
+
+    def was_written_here(self, record: Record) -> bool:
+        """Into this very ledger, and not sent to it."""
+        return self.is_home
 
     def was_running(self, chain: str, last: int) -> bool:
         """Whether a live writer vouches that the chain, read up to `last`, has not been cut."""
@@ -87,7 +100,10 @@ class LedgerSource(Source):
         self._run = ledger.database.run
         # Read before the records: a writer announces only what it has stored.
         self.announced = ledger.database.running_chains()
-        self.is_gateway = ledger.is_gateway()
+        # Anyone who can write the ledger can add the mark. No gateway knows a run's user.
+        tagged = "SELECT 1 FROM runs WHERE substr(user_tag, 1, 2) > '' LIMIT 1"
+        self._is_falsely_marked = ledger.is_gateway() and bool(self._run(tagged))
+        self.is_gateway = ledger.is_gateway() and not self._is_falsely_marked
         self.is_home = not self.is_gateway
         what = "the gateway's store" if self.is_gateway else "the ledger"
         self.name = f"{what} in {ledger.database.name}"
@@ -103,6 +119,12 @@ class LedgerSource(Source):
                 report.add(Finding.at(rival.fields, "forked", FORKED))
         if refs is None and self._run(f"SELECT 1 FROM records WHERE NOT ({self._placed}) LIMIT 1"):
             report.add(Finding("altered", "A row of the ledger has no proper chain and number"))
+        if self._is_falsely_marked:
+            message = (
+                "An agent has written this ledger, yet its table `marks` has the row `gateway`, "
+                "which would excuse a cut tail. Find out who added that row, and delete it"
+            )
+            report.add(Finding("altered", message))
         if self.is_gateway and (held := self._run("SELECT count(*) FROM quarantine")[0][0]):
             message = (
                 f"{held:,} records are in the quarantine, and were not judged. If they are your "
@@ -115,15 +137,30 @@ class LedgerSource(Source):
         return filter(None, (parsed(row[0]) for row in rows))
 
     def last_positions(self) -> dict[str, int]:
-        # Also read before the records. No later chain names these, so only this shows their loss.
-        begun = self._run("SELECT chain FROM unnamed_chains")
-        last = {chain: 0 for (chain,) in begun if isinstance(chain, str)}
-        stored = self._run("SELECT chain, max(seq) FROM records GROUP BY chain")
-        # What a live writer has announced must be there, so a cut tail is a missing record.
-        for chain, seq in (*stored, *self.announced.items()):
+        last = self.promised()
+        for chain, seq in self.ledger.last_positions().items():
             if isinstance(chain, str) and isinstance(seq, int) and seq > last.get(chain, -1):
                 last[chain] = seq
         return last
+
+    def promised(self) -> dict[str, int]:
+        """Positions that must be there, though no record names them. Ask before reading any."""
+        begun = self._run("SELECT chain FROM unnamed_chains")
+        last = {chain: 0 for (chain,) in begun if isinstance(chain, str)}
+        # What a live writer has announced must be there, so a cut tail is a missing record.
+        return last | {chain: seq for chain, seq in self.announced.items() if seq >= 0}
+
+    def ends_of_chains(self) -> tuple[int, list[Row]]:
+        """The number of rows, and each chain's first and last record, all at one moment."""
+        end = f"SELECT {self._sealed} FROM records WHERE chain = name ORDER BY seq"
+        rows = self._run(
+            # From each chain to the next through the index, where GROUP BY would read all of it.
+            "WITH RECURSIVE chains (name) AS (SELECT min(chain) FROM records UNION "
+            "SELECT (SELECT min(chain) FROM records WHERE chain > name) FROM chains) "
+            f"SELECT (SELECT count(*) FROM records), ({end} LIMIT 1), ({end} DESC LIMIT 1) "
+            "FROM chains WHERE name IS NOT NULL"
+        )
+        return rows[0][0] if rows else 0, [row[1:] for row in rows]
 
     def pages(self, chain: str, last: int) -> Iterator[list[Row]]:
         after = -1
@@ -150,6 +187,9 @@ class LedgerSource(Source):
         sql = f"SELECT {self._sealed} FROM records WHERE lane = ? ORDER BY id"
         return [row[0] for row in self._run(sql, (lane,))]
 
+    def was_written_here(self, record: Record) -> bool:
+        return self.is_home or record.fields["key"] == self._key_beside
+
     def was_running(self, chain: str, last: int) -> bool:
         if chain in self.announced or chain in self.ledger.database.running_chains():
             return True
@@ -160,7 +200,7 @@ class LedgerSource(Source):
         return tombstone.file if tombstone else None
 
     def is_writing(self, last: Record, archived: CountArchived) -> bool:
-        if self.is_gateway:
+        if not self.was_written_here(last):
             return time.time_ns() - last.time_ns < YOUNG_RUN_NS
         if last.chain not in self.announced:
             return last.chain in self.ledger.database.running_chains()
@@ -176,6 +216,16 @@ class LedgerSource(Source):
         if (following := self._run(sql, (chain, seq))[0][0]) is None:
             return self.announced.get(chain, -1) > seq
         return self.is_home and bool(following != seq + 1)
+
+    @lazy
+    def _key_beside(self) -> str | None:
+        """The id of the key in a ledger's own folder, which no change to the ledger can hide."""
+        if self.ledger.location.store:  # one home may serve an agent's store and a gateway's
+            return None
+        try:
+            return key_id(read_private_key(self.ledger.home.key_file).public_key())
+        except ConfigurationError:  # the key is kept elsewhere, or is not for this reader
+            return None
 
     @property
     def _placed(self) -> str:

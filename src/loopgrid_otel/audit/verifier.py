@@ -9,15 +9,15 @@ from loopgrid_otel.audit.archived import Archived
 from loopgrid_otel.audit.authenticity import Trust
 from loopgrid_otel.audit.chains import ChainJudge
 from loopgrid_otel.audit.checkpoints import Witness, compare_with_checkpoint, read_checkpoints
-from loopgrid_otel.audit.chosen import NO_COVERAGE, ChosenRuns
+from loopgrid_otel.audit.chosen import ChosenRuns
 from loopgrid_otel.audit.opening import Keys as Keys
 from loopgrid_otel.audit.opening import is_among, keys_for, open_source
 from loopgrid_otel.audit.pool import Pool
 from loopgrid_otel.audit.report import Finding, Report
 from loopgrid_otel.audit.runs import (
     RunJudge,
+    check_named_run,
     in_order,
-    missing_run,
     require_unarchived,
     with_nested_runs,
 )
@@ -66,7 +66,10 @@ def verify(
                 "--checkpoint and --against compare whole chains, so they take a ledger or an "
                 "export, and no --run."
             )
-        report = judge(source, keys, on_read) if run is None else judge_runs(source, keys, run)[0]
+        if run is None:
+            report = judge(source, keys, on_read)
+        else:
+            report, _ = judge_runs(source, keys, run, on_read, may_count=False)
         trust = Trust.of(keys, source)
         known, archived = trust.keys, Archived(source, trust)
         for file in checkpoints:
@@ -108,9 +111,17 @@ def _is_checkpoints_alone(pool: Pool) -> bool:
 
 
 def judge_runs(
-    source: Source, keys: TrustedKeys, run_id: str
+    source: Source,
+    keys: TrustedKeys,
+    run_id: str,
+    on_read: Callable[[int], None] = lambda _: None,
+    *,
+    may_count: bool = True,
 ) -> tuple[Report, dict[str, list[Record]]]:
-    """Also returns the authentic records of each run, by its reference."""
+    """Also returns the authentic records of each run, by its reference.
+
+    With `may_count`, the rest of a large ledger is read only if its rows do not add up.
+    """
     report = Report(f"the run {run_id!r} alone, in {source.name}")
     trust = Trust.of(keys, source, report)
     refs = source.refs_of(run_id)
@@ -125,30 +136,15 @@ def judge_runs(
     else:
         source.screen(trust.keys, report, set(wanted))
         run_judge, screened = RunJudge(source, trust, report), with_nested_runs(source, refs)
-        if isinstance(source, Pool) and source.exports - source.archives.keys():
-            run_judge.broken = _broken_chains(source, trust, report)
         runs = {ref: in_order(ref, run_judge.judge(ref, lane)) for ref, lane in screened.items()}
-        report.notes.append(NO_COVERAGE)
+        run_judge.judge_last_claims(on_read, may_count=may_count)
     name = clear_text(run_id)
     for ref, records in runs.items():
-        if not records:
-            report.add(missing_run(ref, source))
-        elif ref in refs and name not in (ref, records[0].fields.get("run")):
-            report.add(Finding.at(records[0].fields, "altered", "it is indexed under another id"))
+        check_named_run(ref, name if ref in refs else ref, records, source, report)
     if not refs:
         message = f"There is no evidence of this run here{source.cause_of_loss}"
         report.add(Finding("empty", message, run=name))
     return report, runs
-
-
-def _broken_chains(export: Pool, trust: Trust, report: Report) -> set[str | None]:
-    """An export is read whole in any case, and what it has lost may be a claim for the run."""
-    whole = Report("")
-    ChainJudge(export, trust, whole, lambda _: None).judge()
-    if whole.faults:
-        message = f"The export as a whole is invalid, so verify it too: {whole.faults[0]}"
-        report.notes.append(Finding("invalid_source", message))
-    return {fault.chain for fault in whole.faults}
 
 
 @contextmanager
