@@ -9,6 +9,7 @@ A peer that is not installed is left out, and so are the rows that need the labe
 """
 
 import argparse
+import base64
 import json
 import multiprocessing
 import random
@@ -42,10 +43,16 @@ SHORT_ARGUMENTS: list[Args] = [
     {"title": "Planning", "start": "2026-03-09T10:00:00Z", "minutes": 45},
 ]
 _WORDS = "the order was sent to our depot and we will call when it is ready for you"
+_RUSSIAN_WORDS = "заказ отправлен на наш склад — мы позвоним вам когда он будет готов"
 # The last two are the worst kind for us: each repeat is a candidate that must be ruled out.
-LARGE_TEXTS = [
+LARGE_VALUES = [
     "prose",
     "log lines",
+    "Russian prose",
+    "CSV of orders",
+    "rows of orders",
+    "HTML mail",
+    "base64",
     "a.",
     "1 ",
     "a@",
@@ -157,34 +164,60 @@ def microseconds(runs: Sequence[Callable[[Args], object]], calls: Sequence[Args]
     return [f"{seconds / len(calls) * 1e6:.1f} us" for seconds in best]
 
 
-def large_text(kind: str, size: int) -> str:
+def orders(rng: random.Random, count: int) -> list[Args]:
+    """A "phone case" among the items makes every number near it a candidate."""
+    return [
+        {
+            "order_id": rng.randrange(10**9),
+            "date": f"2026-{rng.randint(1, 12):02}-{rng.randint(1, 28):02}",
+            "item": rng.choice(["Mug", "Desk lamp", "Cable", "Vase", "Pen", "Phone case"]),
+            "amount": rng.randrange(10**5) / 100,
+        }
+        for _ in range(count)
+    ]
+
+
+def large_value(kind: str, size: int) -> object:
+    """Holds no personal data, and is about `size` bytes as text."""
     rng = random.Random(1)
-    words = _WORDS.split()
+    if kind == "rows of orders":
+        return orders(rng, size // 80)
     units = {
-        "prose": " ".join(rng.choices(words, k=20_000)) + ". ",
+        "prose": " ".join(rng.choices(_WORDS.split(), k=20_000)) + ". ",
         "log lines": "".join(
             f"2026-03-09T10:{n % 60:02}:11Z INFO order {rng.randrange(10**9)} took {n} ms\n"
             for n in range(2_000)
         ),
+        "Russian prose": " ".join(rng.choices(_RUSSIAN_WORDS.split(), k=20_000)) + ". ",
+        "CSV of orders": "order_id,date,item,amount\n"
+        + "".join(",".join(map(str, each.values())) + "\n" for each in orders(rng, 2_000)),
+        "HTML mail": "".join(
+            '<tr><td style="width:100%">{item} &mdash; {date}</td><td>&euro;{amount}</td><td><a '
+            'href="https://example.com/?next=%2Forders%2F{order_id}">View</a></td></tr>\n'.format(
+                **each
+            )
+            for each in orders(rng, 2_000)
+        ),
+        "base64": base64.encodebytes(rng.randbytes(300_000)).decode(),
     }
-    unit = units.get(kind, kind)
-    return (unit * (size // len(unit) + 1))[:size]
+    unit = units.get(kind, kind).encode()
+    return (unit * (size // len(unit) + 1))[:size].decode(errors="ignore")
 
 
-def _time_large(run: Callable[[Args], object], text: str, results: Connection) -> None:
+def _time_large(run: Callable[[Args], object], value: object, results: Connection) -> None:
     times: list[float] = []
     while len(times) < 5 and sum(times) < 0.5:
         start = time.perf_counter()
-        run({"text": text})
+        run({"text": value})
         times.append(time.perf_counter() - start)
     results.send(min(times))
 
 
-def time_large(run: Callable[[Args], object], text: str, limit_seconds: float) -> str:
+def time_large(run: Callable[[Args], object], value: object, limit_seconds: float) -> str:
     """Runs in a child process, because a quadratic pattern cannot be interrupted."""
     context = multiprocessing.get_context("fork")
     results, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_time_large, args=(run, text, sender))
+    child = context.Process(target=_time_large, args=(run, value, sender))
     child.start()
     cell = f"{results.recv() * 1e3:.1f} ms" if results.poll(limit_seconds) else None
     child.kill()
@@ -198,10 +231,10 @@ def speed(runs: Sequence[Callable[[Args], object]], clean: Sequence[str], limit:
         row("  clean rows of the labelled data", microseconds(runs, [{"text": t} for t in clean]))
     hard = [{"text": text} for text in cases.clean(seed=2, each=3)]
     row("  hard cases (generated)", microseconds(runs, hard))
-    for kind in LARGE_TEXTS:
-        text = large_text(kind, MEGABYTE)
-        row(f"1 MB of {kind!r}", [time_large(run, text, limit) for run in runs])
-        row("  10 MB", [time_large(runs[0], large_text(kind, 10 * MEGABYTE), 10 * limit)])
+    for kind in LARGE_VALUES:
+        value = large_value(kind, MEGABYTE)
+        row(f"1 MB of {kind!r}", [time_large(run, value, limit) for run in runs])
+        row("  10 MB", [time_large(runs[0], large_value(kind, 10 * MEGABYTE), 10 * limit)])
 
 
 def main() -> None:

@@ -106,7 +106,9 @@ def test_only_the_chosen_kinds_are_reported():
     assert Scanner(["email"]).scan(everything) == {"email"}
 
 
-@pytest.mark.parametrize("unit", ["a.", "1-", "1 ", "a@", "\\", "eyJ", "+", "=", "\u0301\u0316"])
+@pytest.mark.parametrize(
+    "unit", ["a.", "1-", "1 ", "a@", "\\", "eyJ", "+", "=", "id,a\n", "|", "`", "\u0301\u0316"]
+)
 def test_repetitive_text_does_not_hide_what_follows(unit):
     # The tail opens every gate. A quadratic pattern would not finish within the suite's timeout.
     tail = " ; ".join([*SAMPLES.values(), "%41 1+1 \N{NO-BREAK SPACE}"])
@@ -174,3 +176,34 @@ def test_a_gate_is_open_wherever_its_detector_would_find_something():
                 for each in scanner._DETECTORS[kind]
             ):
                 assert scan_kind(text) == {kind}, text
+
+
+TABLE_FORMS = {
+    "csv": lambda rows: "\r\n".join(",".join(row) for row in rows),
+    "quoted": lambda rows: "\n".join(";".join(f'"{cell}"' for cell in row) for row in rows),
+    "tsv": lambda rows: "\n".join("\t".join(row) for row in rows),
+    "markdown": lambda rows: "See:\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows),
+    "lists": lambda rows: rows,
+}
+
+
+@pytest.mark.parametrize("form", TABLE_FORMS)
+@pytest.mark.parametrize(
+    ("heading", "row", "kinds"),
+    [
+        ("SSN", ["Park, Jo", "412638017"], {"ssn"}),
+        ("mobile", ["Jo", "4155550132"], {"phone"}),
+        ("order_id", ["Jo", "4111111111111111"], set()),
+        ("SKU", ["Phone case", "415-555-0132"], set()),
+        ("Notes", ["Jo", "415-555-0132"], {"phone"}),
+        ("Order", ["Jo", "paid with 4111111111111111"], {"credit_card"}),
+        ("Booking", ["Phone", "415-555-0132"], {"phone"}),
+    ],
+)
+def test_a_heading_labels_its_whole_column(form, heading, row, kinds):
+    rows = [["name", heading], *[["Kim", "none"] for _ in range(200)], row]
+    assert scan({"data": TABLE_FORMS[form](rows)}) == kinds
+
+
+def test_lines_of_a_letter_are_no_table():
+    assert scan("Thanks for the order, Jo\n415-555-0132, any time") == {"phone"}

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from loopgrid_otel.policy.detect.walk import LEAF_BREAK
+LEAF_BREAK = "\x1e"
+"""Stands between leaves, so that neither a match nor its context spans two of them."""
 
 WINDOW_CHARACTERS = 72
 _WINDOW_WORDS = 10
@@ -37,7 +38,8 @@ CARD_WORDS = """card cc ccn pan credit debit creditcard cardnumber visa masterca
     diners maestro unionpay tarjeta carte kreditkarte cartão"""
 PHONE_WORDS = """phone telephone tel ph mobile mob cell cellphone fax whatsapp sms msisdn landline
     hotline helpline voicemail phonenumber telefon telefono teléfono telefone téléphone tél
-    telefoon celular móvil"""
+    telefoon celular móvil phoneno mobileno telno telefonnummer handynummer rufnummer cellulare
+    tlf телефон тел 电话 联系电话 手机 手机号 電話 電話番号 전화번호"""
 CALLING_WORDS = "call called calling caller callback dial ring reach reached reachable contact"
 FREE_TEXT_KEYS = "text|message|answer"
 """In a sentence these speak of calling. As keys they do not."""
@@ -49,12 +51,12 @@ _WORDS = {
     Topic.CALLING: f"{CALLING_WORDS} text texted message answer answering",
     Topic.NETWORK: """ip ipv addr address host hostname server dns nameserver resolver gateway
         proxy ping ssh curl http client remote peer subnet router connect connection login
-        firewall traffic whois block allow""",
+        firewall traffic whois block allow request nmap traceroute telnet wget""",
     Topic.VERSION: """version ver v release released build upgrade upgraded downgrade bump bumped
         firmware driver patch rev revision sdk assembly install installed kernel section sec
         clause chapter paragraph article figure table rule appendix requirement oid""",
-    Topic.ID: "id uuid guid",
-    Topic.ACCOUNT: "account acct",
+    Topic.ID: "id uuid guid gid identifier identification",
+    Topic.ACCOUNT: "account acct membership",
     Topic.PLAIN: """token nonce seed hash checksum crc code pin otp
         status timestamp ts time date epoch created updated expires since until ms ns
         count size length offset cursor index byte duration amount total price cost balance
@@ -64,7 +66,8 @@ _WORDS = {
         usps dhl ticket case ref reference confirmation booking reservation receipt po rma batch
         lot txn transaction contract docket permit patent doi ndc iban routing zip postcode
         coupon voucher lottery score dimension coordinate policy claim meeting quote
-        width height""",
+        width height bestellung bestellnummer rechnung rechnungsnummer auftragsnummer artikelnummer
+        commande facture pedido factura fatura ordine fattura заказ 订单号 注文番号""",
 }
 # As keys these hold anything, and so say nothing about their contents.
 _CONTAINERS = {"items", "parts", "cases", "tickets", "tokens", "jobs", "runs", "claims"}
@@ -82,9 +85,10 @@ _QUALIFIED_IDS = {word: topic for word, topic in _TOPICS.items() if topic is Top
     "national": Topic.SSN,
     "caller": Topic.PHONE,
 }
+_SSN_ENDINGS = {"sec": ("soc", "social"), "card": ("security", "ss", "ssn")}
 
 # These may stand between a label and its number: "phone number is", "call me at".
-_LINKS = "number numbers num no nr is was are security home work primary new"
+_LINKS = "number numbers num no nr is in was are security home work primary new de contacto"
 _POINTERS = "at on to me us him her them"
 OWNERS = "my your his her our their"
 _LINK_WORDS, _POINTER_WORDS, _OWNER_WORDS = (
@@ -94,6 +98,8 @@ _LINK_WORDS, _POINTER_WORDS, _OWNER_WORDS = (
 _TOKEN = re.compile(
     rf'(?i:(?:{FREE_TEXT_KEYS})s?)"?:'
     r"""
+    | \b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12} | \b[0-9a-f]{20,}+    # No word hides in an id.
+    | (?<!\S)-[A-Za-z]?[vV]\b    # A command's flag, seldom for a version.
     | WhatsApp | [A-Z]{2,}s\b | [A-Z]+(?![a-z]) | [A-Z]?[^\W\d_A-Z]+
     | (?<![A-Za-z0-9])[0-9][0-9.-]*
     | (?<![:\r])[\r\n] | [;!?] | (?<=[a-z]{4})\.\s | (?<=[a-z]),    # The end of a clause.
@@ -102,7 +108,8 @@ _TOKEN = re.compile(
 )
 _UNIT = re.compile(
     r" ?(?:%|[€£]|(?:USD|EUR|GBP|JPY|CHF|SEK|NOK|DKK|PLN|CZK|INR|CAD|AUD|kr|[KMG]i?B|[mn]s|kg|km"
-    r"|bytes|seconds|times|rows|records|units|items|users|tokens|dollars|euros)\b)"
+    r"|bytes|seconds|times|rows|records|units|items|users|tokens|dollars|euros"
+    r"|people|customers|subscribers|followers|visitors|views|downloads)\b)"
 )
 _CODE_PREFIX = re.compile(r"[A-Za-z0-9]-|.[$€£]", re.DOTALL)
 _CODE_SUFFIX = re.compile(r"-(?:[0-9]|[A-Z0-9]+\b)")
@@ -124,11 +131,18 @@ class Context(NamedTuple):
 
 def label_gate(words: str) -> str:
     """RE2 pattern from one of `words`, alone or in camel case, up to where a number may start."""
-    lower = "|".join(words.split())
+    any_case = "|".join(words.split())
+    capitalised = "|".join(f"{word[0].upper()}(?i:{word[1:]})" for word in words.split())
     return (
-        rf"(?:(?:^|[^A-Za-z])(?i:{lower})|{lower.title()}|{lower.upper()})[sS]?"
+        rf"(?:(?:^|[^A-Za-z])(?i:{any_case})|{capitalised})[sS]?"
         r"(?:[^a-z\x1e][^\x1e]*)?[^A-Za-z0-9\x1e]"
     )
+
+
+def topic_of(name: str) -> Topic:
+    """That of the last word that has one, so a "phone case" is no phone."""
+    topics = (_TOPICS.get(word.lower()) for word in reversed(_TOKEN.findall(name)))
+    return next(filter(None, topics), Topic.NONE)
 
 
 def preceding(text: str, start: int) -> str:
@@ -157,6 +171,8 @@ def context_of(match: re.Match[str]) -> Context:
         if topic := _TOPICS.get(word):
             if topic is Topic.ID or word == "code":
                 topic = _QUALIFIED_IDS.get(next(words, "").lower(), topic)
+            elif word in _SSN_ENDINGS and next(words, "").lower() in _SSN_ENDINGS[word]:
+                topic = Topic.SSN
             # "Shipped the order to ..." does not label what follows as an order.
             named = (
                 adjacent and not served and (not pointed or topic in (Topic.PHONE, Topic.CALLING))

@@ -10,10 +10,11 @@ from loopgrid_otel.policy.detect.detector import Detector
 _EMAIL = re.compile(
     r"""@(?:(?<=\w@)|(?<=\w["'+-]@))(?<!\\[nrt]@)"""
     r"((?:[\w-]{1,63}+\.){1,8})(xn--[a-z0-9-]{2,59}+|[A-Za-z]{2,24}+|[^\W\d_]{2,24}+)"
-    r"(?![0-9_]|(?<!\.com|\.org|\.net|\.edu|\.gov)(?<!\.io|\.ai|\.co|\.uk|\.de|\.fr)"
+    r"(?![0-9]|_\w|(?<!\.com|\.org|\.net|\.edu|\.gov)(?<!\.io|\.ai|\.co|\.uk|\.de|\.fr)"
     r"(?:\.[A-Za-z]{1,24})?\()"  # Not "w@x.transpose()".
 )
-_FILE_TYPES = "png jpg jpeg gif svg webp avif ico pdf js mjs css json yaml yml txt html tgz service"
+_FILE_TYPES = """png jpg jpeg gif svg webp avif heic ico pdf js mjs css json yaml yml txt html tgz
+    service socket timer"""
 _NOT_DOMAINS = frozenset(_FILE_TYPES.split())
 _PINNED_VERSION = re.compile(r"v?[0-9]+\.(?:[0-9]+|x)\b|[0-9]x\.|self\.")
 _LOGIN = re.compile(r"(?:://[^\s/?#@&=]*|\bgit|\b(?:ssh|scp|sftp|rsync) (?:-\S+ (?:\S+ )?)*\w+)$")
@@ -29,7 +30,8 @@ _IPV6 = re.compile(
 )
 _SLICE = re.compile(r"[0-9]+::[0-9]+")
 _VERSION_MARK = re.compile(r"(?:[=~<>]=|\^|[A-Za-z]-|\b[A-Z][A-Za-z]+/)$")
-_PORT_OR_MASK = re.compile(r"[:/][0-9]")
+_PORT_OR_MASK = re.compile(r"(?:[:/]| port )[0-9]")
+_INSTALLER = re.compile(r"\.(?:exe|msi|dmg|deb|rpm|jar|nupkg)\b")
 _LEAF_END = re.compile(r"\x1e|\Z")
 
 
@@ -49,7 +51,7 @@ def _is_ipv4(match: re.Match[str]) -> bool:
     context = context_of(match)
     if context.labels(Topic.NETWORK) or _PORT_OR_MASK.match(match.string, match.end()):
         return True
-    if context.labels(Topic.VERSION):
+    if context.labels(Topic.VERSION) or _INSTALLER.match(match.string, match.end()):
         return False
     before = preceding(match.string, match.start())
     octets = [int(octet) for octet in match.groups()]

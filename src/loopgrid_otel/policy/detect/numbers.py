@@ -28,13 +28,13 @@ _PUNCTUATION = b"+-. ()/"
 
 _SSN_AFTER = r"(?i:(?: is (?:my|your|his|her|their|the) | ?\()(?:ssn|social.?security))"
 _SSN_GATE = (
-    r"[0-9]{3}[-. ][0-9]{2}[-. ][0-9]{4}"
-    rf"|(?:{label_gate(f'{SSN_WORDS} tax national')}|(?i:ssn))[0-9]{{9}}(?:[^0-9]|$)"
+    r"[0-9]{3}(?:[-. ]| - )[0-9]{2}(?:[-. ]| - )[0-9]{4}"
+    rf"|(?:{label_gate(f'{SSN_WORDS} tax national soc')}|(?i:ssn))[0-9]{{9}}(?:[^0-9]|$)"
     rf"|[0-9]{{9}}{_SSN_AFTER}"
 )
 _SSN = re.compile(
     rf"(?:{NUMBER_START}|(?<=(?i:ssn)))"
-    rf"(?!000|666)[0-9]{{3}}([-. ]?)(?!00)[0-9]{{2}}\1(?!0000)[0-9]{{4}}{NUMBER_END}"
+    rf"(?!000|666)[0-9]{{3}}( - |[-. ]?)(?!00)[0-9]{{2}}\1(?!0000)[0-9]{{4}}{NUMBER_END}"
 )
 _SSN_LABEL_AFTER = re.compile(_SSN_AFTER)
 # From a distance, "social" or "tin" alone say too little.

@@ -26,7 +26,7 @@ _NORTH_AMERICAN_GATE = r"(?:[0-9]{3}[-. /]{1,3}[0-9]{3}[-. ]{1,3}|\)[-. ]?[0-9]{
 _LOCAL_GATE = "|".join(
     [
         r"\([0-9]{2,5}\)[-. ]?[0-9]{2}",
-        r"(?:^|[^0-9.:-]|(?:^|[^0-9])[.:-])0[0-9]{1,4}[-. /](?:[-. ]?[0-9]){6}",
+        r"(?:^|[^A-Za-z0-9.:-]|(?:^|[^0-9])[.:-])0[0-9]{1,4}[-. /](?:[-. ]?[0-9]){6}",
         label_gate(f"{PHONE_WORDS} {CALLING_WORDS} texted answering") + _SEVEN_DIGITS,
         rf'(?i:(?:{FREE_TEXT_KEYS})s?(?:[^a-z":]|"[^:])'
         rf"|(?:{'|'.join(OWNERS.split())})[^a-z]*number)[^\x1e]*{_SEVEN_DIGITS}",

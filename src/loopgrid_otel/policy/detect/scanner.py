@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import re2  # type: ignore[import-untyped]
 
-from loopgrid_otel.policy.detect import escapes, limits, network, numbers, phones, secrets
+from loopgrid_otel.policy.detect import escapes, limits, network, numbers, phones, secrets, tables
 from loopgrid_otel.policy.detect.context import WINDOW_CHARACTERS
 from loopgrid_otel.policy.detect.detector import Detector
 from loopgrid_otel.policy.detect.limits import UnscannableError
@@ -64,7 +64,7 @@ class Scanner:
         for _ in range(limits.MAX_ENCODING_LAYERS + 1):
             if not (gates := self._open_gates(text)):
                 return found
-            found = found.union(self._find(text, gates, found))
+            found = found.union(self._find(tables.with_labels(text), gates, found))
             if len(self._detectors) not in gates or (plainer := escapes.unescape(text)) == text:
                 return found
             text = plainer

@@ -15,11 +15,9 @@ from typing import Any
 
 import pydantic
 
-from loopgrid_otel.policy.detect import limits
+from loopgrid_otel.policy.detect import limits, tables
+from loopgrid_otel.policy.detect.context import LEAF_BREAK
 from loopgrid_otel.policy.detect.limits import UnscannableError
-
-LEAF_BREAK = "\x1e"
-"""Stands between leaves, so that neither a match nor its context spans two of them."""
 
 # A longer key is data rather than a name, and repeating it for each item would be quadratic.
 _MAX_NAME_CHARACTERS = 48
@@ -98,8 +96,7 @@ class _Walk:
         self._seen[identity] = value
         if isinstance(value, _COLLECTIONS):
             self._count(value)
-            for item in value:
-                self.visit(item, outer, name, depth + 1)
+            self._visit_items(value, outer, name, depth + 1)
         else:
             members = members_of(value)
             if members is None:
@@ -108,6 +105,19 @@ class _Walk:
             self._visit_members(members.items(), name, depth + 1)
             if "value" in members:
                 self._add_named_value(members)
+
+    def _visit_items(self, items: Collection[object], outer: str, name: str, depth: int) -> None:
+        # Spreadsheets take a table as a list of lists, with the headings in the first.
+        first = items[0] if type(items) is list and len(items) > 1 else None
+        labels, width = (tables.labels_in(first), len(first)) if type(first) is list else ({}, 0)
+        for item in items:
+            if labels and type(item) is list and len(item) == width:
+                own = {} if tables.labels_itself(item) else labels
+                self._count(item)
+                for column, cell in enumerate(item):
+                    self.visit(cell, outer, name + own.get(column, ""), depth + 1)
+            else:
+                self.visit(item, outer, name, depth)
 
     def _add_named_value(self, members: Mapping[Any, object]) -> None:
         """In `{"field": "ssn", "value": ...}`, the label stands beside the value."""
