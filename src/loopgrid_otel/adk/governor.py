@@ -1,5 +1,6 @@
 """What the evidence plugin knows of governance: enough to sync each verdict with its request."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -37,17 +38,17 @@ class Judge(Protocol):
 
 
 class Governor(BasePlugin):
+    @abstractmethod
     def _attend(self, call: "ToolCall", context: ToolContext) -> bool:
         """Give the call a judge. False if it has this governor's already."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def _screen_request(self, context: CallbackContext, request: LlmRequest) -> None:
         """Take out the server-side tools that are denied."""
-        raise NotImplementedError
 
+    @abstractmethod
     async def _screen_code(self, context: InvocationContext, call: Clear, code: str | None) -> None:
         """Raise if this code may not run."""
-        raise NotImplementedError
 
 
 def governors_of(context: ToolContext) -> list[Governor]:

@@ -122,7 +122,7 @@ def open_run(
     if message is not None:
         run.commit_to_message(start, "message", message)
     if caller:
-        run.parent = caller.run
+        run.callers = (caller.run, *caller.run.callers)
         start.state({"parent_ref": caller.run.ref, "parent_call": caller.id})
         link = caller.fact("run_nested")
         link.state({"child_ref": ref})

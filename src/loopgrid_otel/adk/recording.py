@@ -249,7 +249,8 @@ class RecordingPlugin(BasePlugin):
         self, context: InvocationContext, message: types.Content | None
     ) -> Invocation:
         setup = self._setup
-        if self._go_first(context) and message is None:
+        plugins = context.plugin_manager.plugins
+        if len(plugins) > 1 and self._go_first(context) and message is None:
             message = message_just_stored(context)  # a plugin that we passed has hidden it
         earlier = await look_up(setup, self._bindings, context)
         is_message_new = message is not None
@@ -291,7 +292,7 @@ class RecordingPlugin(BasePlugin):
         if not invocation.has_ended:
             invocation.note_history(context.session.events[invocation.earlier_events :])
             invocation.end(status, error)
-        await invocation.run.sync()
+        await invocation.run.sync(is_last=True)
 
     def _claims(self) -> Claims:
         # Checked only now: the plugin's policy may be a part that `bind_run` completes.

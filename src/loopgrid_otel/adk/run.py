@@ -4,7 +4,6 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from google.adk.plugins.base_plugin import BasePlugin
@@ -62,7 +61,8 @@ class Run:
         """The App's other plugins."""
         self.governors: list[Governor] = []
         """The App's, if their verdicts are recorded here."""
-        self.parent: Run | None = None
+        self.callers: tuple[Run, ...] = ()
+        """The runs that this one is nested in, innermost first."""
         self.standing = Standing()
         self.digests = Digests()
         self.is_live = False
@@ -104,21 +104,15 @@ class Run:
 
     def others_handle(self, *callbacks: str) -> bool:
         """Whether another plugin can change what we saw in these callbacks."""
-        return any(
+        return bool(self.others) and any(
             getattr(getattr(plugin, name), "__func__", None) is not getattr(BasePlugin, name)
             for plugin in self.others
             for name in callbacks
         )
 
-    def lineage(self) -> Iterator["Run"]:
-        run: Run | None = self
-        while run:
-            yield run
-            run = run.parent
-
     def denial(self) -> str | None:
         """Why no tool may run here. A calling run's policy holds too."""
-        return next(filter(None, (run.standing.denial for run in self.lineage())), None)
+        return self.standing.denial or (self.callers[0].denial() if self.callers else None)
 
     def tighten(self, verdict: str) -> None:
         """Apply a policy at once, whether or not the ledger has it yet."""
@@ -127,17 +121,16 @@ class Run:
 
     @property
     def failure(self) -> LedgerError | None:
-        *_, root = self.lineage()
-        return root._failure
+        return (self.callers[-1] if self.callers else self)._failure
 
     def stop_if_failed(self) -> None:
         """ADK swallows a plugin's error in places, so a failure is kept for the whole tree."""
         if failure := self.failure:
             raise LedgerError(f"The run was stopped. {failure}")
 
-    async def sync(self) -> None:
+    async def sync(self, *, is_last: bool = False) -> None:
         """Return once this run's facts are on disk, with each standing as the ledger has it."""
-        writer, runs = self.setup.writer, list(self.lineage())
+        writer, runs = self.setup.writer, (self, *self.callers)
         if self.setup.options.fail_open and writer.failure:
             return  # the writer keeps trying, and the run does not wait for each try
 
@@ -146,7 +139,7 @@ class Run:
 
         last = self._last_fact
         try:
-            stored = await writer.sync(standings)
+            stored = await writer.sync(None if is_last else standings)
             if last and isinstance(last.refusal, LedgerError):  # a commit can go on without it
                 raise last.refusal
         except LedgerError as error:
@@ -154,6 +147,6 @@ class Run:
                 return
             runs[-1]._failure = LedgerError(*error.args)
             raise
-        for run, standing in zip(runs, stored, strict=True):
+        for run, standing in zip(runs, stored or (), strict=False):
             if not standing.is_looser_than(run._strictest):
                 run.standing = standing

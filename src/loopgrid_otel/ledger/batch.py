@@ -1,15 +1,15 @@
 """Numbers, links, signs and stores one group of facts, all or nothing."""
 
 import secrets
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from loopgrid_otel.errors import LedgerError
 from loopgrid_otel.evidence.commitments import pack_openings
 from loopgrid_otel.evidence.heads import ELSEWHERE, Head, head_fields
 from loopgrid_otel.evidence.keys import Signer
-from loopgrid_otel.evidence.record import FORMAT, RUN_OPENERS, Record
+from loopgrid_otel.evidence.record import FORMAT, PASSES_BEGUN, Record
 from loopgrid_otel.ledger.fact import Fact
 from loopgrid_otel.ledger.store import Ledger, RunRow, route_text
 from loopgrid_otel.settings import Route
@@ -35,10 +35,8 @@ class Tips:
 
 
 class Batch:
-    def __init__(
-        self, ledger: Ledger, signer: Signer, key: str, tips: Tips, stack: ExitStack
-    ) -> None:
-        """`key` is the signer's id. Leaving `stack` commits."""
+    def __init__(self, ledger: Ledger, signer: Signer, key: str, tips: Tips) -> None:
+        """`key` is the signer's id."""
         self.tips = tips
         self.sealed: list[tuple[Fact, Record]] = []
         self.started: list[str] = []
@@ -46,12 +44,19 @@ class Batch:
         self._ledger = ledger
         self._signer = signer
         self._key = key
-        self._stack = stack
-        self._is_locked = False
+        self._transaction: AbstractContextManager[None] | None = None
         self._records: list[tuple[Any, ...]] = []
         self._runs: list[RunRow] = []
         self._read_heads: list[Head] = []
         self._first_seq: dict[tuple[str, Route], int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        """Commit, or after an error roll back."""
+        if self._transaction:
+            self._transaction.__exit__(*error)
 
     def add(self, fact: Fact) -> Record:
         if fact.route not in self.tips.chains:
@@ -67,18 +72,23 @@ class Batch:
 
     def read(self) -> Ledger:
         """The ledger with this batch's facts so far in it. Takes no lock if there are none."""
-        if self._runs:
-            self.write()
+        return self.write() if self._runs else self._ledger
+
+    def lock(self) -> Ledger:
+        """Begin the transaction, as late as can be: signing need not hold up other writers."""
+        if not self._transaction:
+            transaction = self._ledger.database.transaction()
+            transaction.__enter__()
+            self._transaction = transaction
         return self._ledger
 
     def write(self) -> Ledger:
-        """Begin the transaction, as late as can be: signing need not hold up other writers."""
-        database = self._ledger.database
-        if not self._is_locked:
-            self._stack.enter_context(database.transaction())
-            self._is_locked = True
-        database.insert("records (chain, seq, lane, sealed, openings)", self._records)
-        database.insert("runs", self._runs)
+        """The locked ledger, with this batch's facts so far in it."""
+        database = self.lock().database
+        if self._records:
+            database.insert("records (chain, seq, lane, sealed, openings)", self._records)
+        if self._runs:
+            database.insert("runs", self._runs)
         self._records, self._runs = [], []
         return self._ledger
 
@@ -87,16 +97,17 @@ class Batch:
             return
         database = self.write().database
         # They were read before the lock was taken, and `archive` may have moved them since.
-        if not all(self._ledger.sealed_at(head.chain, head.seq) for head in self._read_heads):
-            raise StaleBatch
+        for head in self._read_heads:
+            if not self._ledger.sealed_at(head.chain, head.seq):
+                raise StaleBatch
         for (chain, route), seq in self._first_seq.items():
             for destination in route:
                 database.run(
                     "INSERT INTO outbox SELECT ?, id FROM records WHERE chain = ? AND seq >= ?",
                     (destination, chain, seq),
                 )
-        open_runs = self.tips.open_runs
-        self.tips.runs = {ref: tip for ref, tip in self.tips.runs.items() if ref in open_runs}
+        for ref in self.tips.runs.keys() - self.tips.open_runs.keys():
+            del self.tips.runs[ref]
 
     def _seal(self, fact: Fact) -> Record:
         tip = self.tips.chains[fact.route]
@@ -115,7 +126,8 @@ class Batch:
         tip = self.tips.chains[fact.route] = Tip(chain, seq, record.hash, fact)
         if ref:
             self.tips.runs[ref] = tip
-            self._count_open(ref, fields["kind"])
+            if begun := PASSES_BEGUN.get(fields["kind"]):
+                self._count_open(ref, begun)
         self._first_seq.setdefault((chain, fact.route), seq)
         self._records.append((chain, seq, record.lane, record.sealed, pack_openings(fact.openings)))
         self.sealed.append((fact, record))
@@ -128,12 +140,9 @@ class Batch:
         self._read_heads.append(Head.of(last))
         return self._read_heads[-1]
 
-    def _count_open(self, ref: str, kind: str) -> None:
-        open_runs = self.tips.open_runs
-        if kind in RUN_OPENERS:
-            open_runs[ref] = open_runs.get(ref, 0) + 1
-        elif kind == "run_ended" and (still_open := open_runs.pop(ref, 1) - 1):
-            open_runs[ref] = still_open
+    def _count_open(self, ref: str, begun: int) -> None:
+        if (still_open := self.tips.open_runs.pop(ref, 0) + begun) > 0:
+            self.tips.open_runs[ref] = still_open
 
     def _index_run(self, fact: Fact) -> None:
         assert fact.new_run

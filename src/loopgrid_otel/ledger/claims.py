@@ -12,7 +12,7 @@ def add_claim(batch: Batch, fact: Fact, claim: Claim) -> Record:
     """Return the claim's record, which is the earlier one if its idempotency key is known."""
     if claim.steps:
         for step in claim.steps:
-            for earlier in step(batch.write()) or ():
+            for earlier in step(batch.lock()) or ():
                 batch.add(earlier)
         return batch.add(fact)
     run = batch.found_runs.get(claim.run_id)

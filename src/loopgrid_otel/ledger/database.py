@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any
 
 from loopgrid_otel.errors import LedgerError
@@ -111,5 +112,5 @@ class Database(ABC):
         for start in range(0, len(rows), _ROWS_PER_INSERT):
             page = rows[start : start + _ROWS_PER_INSERT]
             row = f"({','.join('?' * len(page[0]))})"
-            values = [value for values in page for value in values]
+            values = list(chain.from_iterable(page))
             self.run(f"INSERT INTO {table} VALUES {','.join([row] * len(page))}", values)

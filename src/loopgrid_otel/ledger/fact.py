@@ -35,8 +35,8 @@ class Claim(NamedTuple):
     effect: Callable[[str], None] | None = None
     """Given the run's reference, does what the fact says, in the same transaction."""
     steps: tuple[Callable[[Any], "Sequence[Fact] | None"], ...] = ()
-    """In place of all checks, for a fact that knows its run. Each is given the ledger in the
-    fact's transaction, may complete the fact, and returns any facts that go before it."""
+    """In place of all checks, for a fact that knows its run. Each is given the ledger's marks
+    in the fact's transaction, may complete the fact, and returns any facts that go before it."""
 
 
 class Fact:

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,14 +69,19 @@ class Recorder:
         After a `LedgerError` they are held for the next call. Claims are not, since their
         callers hear of the error and will repeat them.
         """
-        self._hold(facts)
+        for fact in facts if self._gap else ():
+            fact.was_held = not fact.claim  # a claim's caller is still waiting for this try
+        self.held += facts
         began = time.perf_counter() if self.held else None
         try:
             while True:
-                self._settle_doubt()
-                with suppress(StaleBatch):
+                if self._in_doubt:
+                    self._settle_doubt(*self._in_doubt)
+                try:
                     self._write(end_chains)
-                    break
+                except StaleBatch:
+                    continue
+                break
         except Exception as error:
             self.failure = self._note_failure(error)
             raise self.failure from (error if error is not self.failure else error.__cause__)
@@ -100,11 +104,6 @@ class Recorder:
             is_new = not home.trusted_keys()  # other hosts' records say nothing of this one's key
         return home.signer(chosen, may_generate=is_new)
 
-    def _hold(self, facts: list[Fact]) -> None:
-        for fact in facts if self._gap else ():
-            fact.was_held = not fact.claim  # a claim's caller is still waiting for this try
-        self.held += facts
-
     def _drop_past_limit(self, gap: _Gap, failure: LedgerError) -> None:
         """Only the ends of runs that are already known still get in."""
         kept, extra = self.held[:MAX_HELD_FACTS], self.held[MAX_HELD_FACTS:]
@@ -126,19 +125,22 @@ class Recorder:
                 f"The ledger in {self.ledger.database.name} is a gateway's. Give the agent its "
                 "own, with LOOPGRID_OTEL_HOME or LOOPGRID_OTEL_STORE."
             )
-        with ExitStack() as stack:
-            batch = Batch(self.ledger, self.signer, self._key_id, self._tips.copy(), stack)
+        unheard = 0
+        with Batch(self.ledger, self.signer, self._key_id, self._tips.copy()) as batch:
             _ = self.ledger.tag_key
             self._in_doubt = batch, outcomes
             if self._gap:
-                batch.write()  # if the ledger is still locked, fail before signing all again
+                batch.lock()  # if the ledger is still locked, fail before signing all again
             for fact in self.held:
                 try:
                     claim = fact.claim
                     outcomes[fact] = add_claim(batch, fact, claim) if claim else batch.add(fact)
                 except (ClaimError, RunNotStored) as refusal:
                     outcomes[fact] = refusal
-            self._add_gap(batch, outcomes)
+                    # A refused claim is no loss if its caller is still waiting to hear of it.
+                    unheard += not fact.claim or fact.was_held
+            if self._gap or unheard:
+                self._add_gap(batch, sum(fact.was_held for fact in outcomes), unheard)
             if end_chains and not batch.tips.open_runs:
                 batch.end_chains()
             batch.finish()
@@ -148,14 +150,9 @@ class Recorder:
                 self._next_timing_mark = time.monotonic() + _TIMING_MARK_EVERY_S
         self._accept(batch, outcomes)
 
-    def _add_gap(self, batch: Batch, outcomes: dict[Fact, Record | Exception]) -> None:
-        refused = [fact for fact, outcome in outcomes.items() if isinstance(outcome, Exception)]
-        # A refused claim is no loss if its caller is still waiting to hear of it.
-        unheard = sum(not fact.claim or fact.was_held for fact in refused)
-        if not (self._gap or unheard):
-            return
+    def _add_gap(self, batch: Batch, late: int, unheard: int) -> None:
         gap = self._gap or _Gap(time.time_ns(), RunNotStored.__name__)
-        late, lost = sum(fact.was_held for fact in outcomes), gap.lost + unheard
+        lost = gap.lost + unheard
         if late or lost:
             clear: Clear = {"start": gap.since_ns, "cause": gap.cause, "late": late, "lost": lost}
             facts = [tip.fact.beside("recording_gap", clear) for tip in batch.tips.chains.values()]
@@ -172,25 +169,22 @@ class Recorder:
             fact.record = record
             if fact.on_commit:
                 self.unpublished.append(fact)
-        before = {tip.chain for tip in self._tips.chains.values()}
+        before = self._tips.chains
         self.held = [fact for fact in self.held if fact not in outcomes]
         self._tips, self._gap, self._in_doubt = batch.tips, None, None
+        database = self.ledger.database
         if not self._tips.chains:
             self._signer = None  # the next chain takes up a key that was rotated meanwhile
-        database = self.ledger.database
-        for chain in before.union(batch.started) - {t.chain for t in self._tips.chains.values()}:
-            database.withdraw(chain)
+            for chain in [*(tip.chain for tip in before.values()), *batch.started]:
+                database.withdraw(chain)
         for tip in self._tips.chains.values():
             try:
                 database.announce(tip.chain, tip.seq)
             except LedgerError as error:  # the records are stored, so this is no failed write
                 logger.warning("%s", error)
 
-    def _settle_doubt(self) -> None:
+    def _settle_doubt(self, batch: Batch, outcomes: dict[Fact, Record | Exception]) -> None:
         """A commit that reported a failure may still have landed. Writing it again would fork."""
-        if not self._in_doubt:
-            return
-        batch, outcomes = self._in_doubt
         last = batch.sealed[-1][1] if batch.sealed else None
         if last and self.ledger.sealed_at(last.chain, last.seq) == last.sealed:
             self._accept(batch, outcomes)

@@ -38,7 +38,8 @@ class SQLiteDatabase(Database):
         self._durable = durable
         self._connection: sqlite3.Connection | None = None
         self._inode = 0
-        self._log_file = Path(f"{home.ledger_file}-wal")
+        self._file = str(home.ledger_file)
+        self._log_file = f"{home.ledger_file}-wal"
         self._log_inode = 0
         self._commits = 0
         self._lock = threading.RLock()
@@ -178,7 +179,7 @@ class SQLiteDatabase(Database):
 
     def _check_in_place(self) -> None:
         # SQLite would go on writing to a deleted file, and report success.
-        inodes = _inode_of(self._home.ledger_file), _inode_of(self._log_file)
+        inodes = _inode_of(self._file), _inode_of(self._log_file)
         if inodes != (self._inode, self._log_inode):
             raise LedgerError(f"{self._home.ledger_file} was deleted or replaced while in use.")
 
@@ -195,9 +196,9 @@ class SQLiteDatabase(Database):
         return LedgerError(f"The ledger in {self._home.path} cannot be used: {cause}.")
 
 
-def _inode_of(file: Path) -> int:
+def _inode_of(file: str) -> int:
     try:
-        return file.stat().st_ino
+        return os.stat(file).st_ino  # noqa: PTH116 (three times in each commit)
     except OSError:
         return 0
 

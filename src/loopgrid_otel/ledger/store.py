@@ -23,6 +23,8 @@ GATEWAY_MARK = "gateway"
 PAGE = 2000
 """Rows read at once, so that memory stays flat."""
 
+_RUNS = "runs LEFT JOIN later_standings USING (ref)"
+_STANDING = "coalesce(later_verdict, verdict), coalesce(later_review, review)"
 _TOMBSTONE = "archived "
 _IS_ARCHIVED = f"EXISTS (SELECT 1 FROM marks WHERE name = '{_TOMBSTONE}' || ref)"
 
@@ -161,8 +163,7 @@ class Ledger:
         """Each with whether it is archived."""
         sql = (
             "SELECT ref, run, app, user_tag, session_tag, route, trace, "
-            "coalesce(later_verdict, verdict), coalesce(later_review, review), "
-            f"{_IS_ARCHIVED} FROM runs LEFT JOIN later_standings USING (ref) WHERE {condition}"
+            f"{_STANDING}, {_IS_ARCHIVED} FROM {_RUNS} WHERE {condition}"
         )
         return {RunRow(*row[:-1]): bool(row[-1]) for row in self.database.run(sql, parameters)}
 
@@ -238,7 +239,8 @@ class Ledger:
         )
 
     def standing(self, ref: str) -> Standing:
-        return next((row.standing for row in self.runs("ref = ?", ref)), Standing())
+        rows = self.database.run(f"SELECT {_STANDING} FROM {_RUNS} WHERE ref = ?", (ref,))
+        return Standing(*rows[0]) if rows else Standing()
 
     def set_standing(self, ref: str, standing: Standing) -> None:
         self.database.run(

@@ -144,7 +144,7 @@ class Writer:
             idle_for = time.monotonic() - last_work
             # A fact seen on two ticks is not about to be synced by its own run.
             has_lingered, oldest = self._oldest() is oldest is not None, self._oldest()
-            if jobs or (idle_for > RETRY_S and self._recorder.held) or self._is_due(has_lingered):
+            if jobs or (idle_for > RETRY_S if self._recorder.held else has_lingered):
                 self._work(jobs)
                 last_work = time.monotonic()
             elif self._recorder.unpublished:
@@ -153,9 +153,6 @@ class Writer:
                 return
             else:
                 self._tidy()
-
-    def _is_due(self, has_lingered: bool) -> bool:
-        return has_lingered and not self._recorder.held
 
     def _oldest(self) -> Fact | None:
         try:
@@ -176,14 +173,19 @@ class Writer:
         return True
 
     def _tidy(self) -> None:
-        with self._work_lock, suppress(LedgerError):  # the next write reports it
-            self._recorder.ledger.database.tidy()
+        try:
+            with self._work_lock:
+                self._recorder.ledger.database.tidy()
+        except LedgerError as error:  # the next write reports it
+            logger.debug("%s", error)
 
     def _take_jobs(self) -> list[_Job]:
         jobs = []
-        with suppress(queue.Empty):
-            while not self._jobs.empty():
+        while not self._jobs.empty():
+            try:
                 jobs.append(self._jobs.get_nowait())
+            except queue.Empty:  # another thread took the last one
+                break
         return jobs
 
     def _work(self, jobs: list[_Job]) -> None:
