@@ -12,8 +12,9 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from benchmarks.common import best_of, row, scratch, side_by_side
-from benchmarks.runs import one_run
+from benchmarks.common import best_of, row, scratch
+from benchmarks.limits import GovernedSkeleton
+from benchmarks.runs import beside_limits
 from loopgrid_otel import GovernancePlugin, LoopGridADKPlugin, verify
 
 POLICIES = [
@@ -35,21 +36,19 @@ async def governed_run():
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(Discard()))
     trace.set_tracer_provider(provider)
-    with scratch() as home:
+    with scratch() as home, scratch() as other:
         evidence, governance = LoopGridADKPlugin(home=home), GovernancePlugin(POLICIES, home=home)
-        times = await side_by_side(
-            {"bare": one_run([]), "ours": one_run([evidence, governance])}, 600
-        )
-        without = await side_by_side({"bare": one_run([]), "ours": one_run([evidence])}, 600)
+        others = {
+            "  the evidence plugin alone, same tracing": [evidence],
+            "  limit: the skeleton with prices, a verdict and spans": [
+                GovernedSkeleton(other, POLICIES)
+            ],
+        }
+        work = "One-tool run with governance and host tracing"
+        await beside_limits(work, 1.5, [evidence, governance], others)
         await evidence.close()
         assert verify(home=home)
         assert {each["action"] for each in governance.decisions} == {"ALLOW"}
-    ratio = times["ours"] / times["bare"]
-    measured = f"{ratio:.2f}x ADK ({times['ours'] * 1e3:.2f} / {times['bare'] * 1e3:.2f} ms)"
-    row("One-tool run with governance and host tracing", measured, "at most 1.5x", ratio <= 1.5)
-    row(
-        "  the evidence plugin alone, same tracing", f"{without['ours'] / without['bare']:.2f}x ADK"
-    )
 
 
 def short_check():

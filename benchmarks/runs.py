@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import statistics
 import time
 import warnings
 from pathlib import Path
@@ -12,9 +13,11 @@ from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 
 from benchmarks.common import row, scratch, side_by_side
+from benchmarks.limits import SigningAndSyncing, Skeleton
 from loopgrid_otel import LoopGridADKPlugin, verify
 from tests.support import Shop
 
+STINTS = 11
 USAGE = types.GenerateContentResponseUsageMetadata(prompt_token_count=90, candidates_token_count=9)
 
 
@@ -64,6 +67,14 @@ def branches(count):
     return lambda plugins: one_run(plugins, parallel)
 
 
+def crowd(count):
+    def contender(plugins):
+        run = one_run(plugins)
+        return lambda: asyncio.gather(*(run() for _ in range(count)))
+
+    return contender
+
+
 def returning(value):
     return lambda plugins: one_run(plugins, lambda: agent(result=lambda: value))
 
@@ -87,6 +98,33 @@ async def compare(work, contender, rounds, limit=None, warm_up=3):
     ratio = times["ours"] / times["bare"]
     measured = f"{ratio:.2f}x bare ADK ({times['ours'] * 1e3:.2f} / {times['bare'] * 1e3:.2f} ms)"
     row(work, measured, limit and f"at most {limit}x", limit and ratio <= limit)
+
+
+async def beside_limits(work, target, ours, limits, rounds=600):
+    """Each takes turns with bare ADK in several short stints, so that drift hits all alike."""
+    contenders = {work: ours, **limits}
+    times = {name: [] for name in contenders}
+    for _ in range(STINTS):
+        for name, plugins in contenders.items():
+            pair = {"bare": one_run([]), "with": one_run(plugins)}
+            took = await side_by_side(pair, rounds // STINTS)
+            times[name].append((took["with"] / took["bare"], took["with"], took["bare"]))
+    for name, stints in times.items():
+        ratio, own, bare = sorted(stints)[STINTS // 2]
+        measured = f"{ratio:.2f}x ADK ({own * 1e3:.2f} / {bare * 1e3:.2f} ms)"
+        row(name, measured, *((f"at most {target}x", ratio <= target) if name == work else ()))
+
+
+async def plain_run():
+    with scratch() as home, scratch() as other:
+        plugin = LoopGridADKPlugin(home=home)
+        limits = {
+            "  limit: signing and syncing alone": [SigningAndSyncing(other)],
+            "  limit: a skeleton that also commits and stores": [Skeleton(other)],
+        }
+        await beside_limits("One-tool run", 1.4, [plugin], limits)
+        await plugin.close()
+        assert verify(home=home)
 
 
 async def count_syncs():
@@ -144,12 +182,8 @@ async def longest_callback(plugin, work):
 
 
 async def stalls():
-    def crowd(plugins):
-        run = one_run(plugins)
-        return lambda: asyncio.gather(*(run() for _ in range(500)))
-
     for name, contender in (
-        ("500 concurrent runs", crowd),
+        ("500 concurrent runs", crowd(500)),
         ("10 MB of text", returning(text_result(10))),
         ("10 MB of rows", returning(rows_result(10))),
     ):
@@ -167,33 +201,43 @@ async def beside_reference():
 
     from benchmarks.core import core_process
 
-    with scratch() as home, core_process() as url:
+    with scratch() as home, scratch() as other, core_process() as url:
         ours = LoopGridADKPlugin(home=Path(home), base_url=url, workspace_id="ours")
         reference = Reference(base_url=url, workspace_id="reference")
-        times = {}
+        work = "One-tool run with Core attached"
+        contenders = {
+            "reference": [reference],
+            work: [ours],
+            "  limit: the skeleton, which delivers nothing": [Skeleton(other)],
+            "  limit: bare ADK": [],
+        }
+        times = {name: [] for name in contenders}
         # In blocks, so that our delivery runs beside our own runs, as it would in a service.
-        for name, plugin, rounds in (("ours", ours, 500), ("reference", reference, 30)):
-            run = one_run([plugin])
-            await run()
-            began = time.perf_counter()
-            for _ in range(rounds):
+        for _ in range(3):
+            for name, plugins in contenders.items():
+                run, rounds = one_run(plugins), 15 if name == "reference" else 300
                 await run()
-            times[name] = (time.perf_counter() - began) / rounds
-            assert (await plugin.verify_workspace())["valid"]
+                began = time.perf_counter()
+                for _ in range(rounds):
+                    await run()
+                times[name].append((time.perf_counter() - began) / rounds)
+                if name in ("reference", work):
+                    assert (await plugins[0].verify_workspace())["valid"]
         await ours.close()
-    ratio = times["reference"] / times["ours"]
-    measured = (
-        f"{ratio:.0f}x loopgrid-google-adk "
-        f"({times['ours'] * 1e3:.2f} / {times['reference'] * 1e3:.0f} ms)"
-    )
-    row("One-tool run with Core attached", measured, "at least 25x", ratio >= 25)
+    theirs = statistics.median(times.pop("reference"))
+    for name, blocks in times.items():
+        ratio = theirs / (own := statistics.median(blocks))
+        measured = f"{ratio:.0f}x loopgrid-google-adk ({own * 1e3:.2f} / {theirs * 1e3:.0f} ms)"
+        row(name, measured, *(("at least 25x", ratio >= 25) if name == work else ()))
 
 
 async def main():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    await compare("One-tool run", one_run, 600, 1.4)
+    await plain_run()
     await count_syncs()
+    await compare("  20 at once", crowd(20), 30)
+    await compare("  200 at once", crowd(200), 5, warm_up=1)
     await compare("50-turn session", session_of(50), 5, 1.6)
     await compare("  250 turns", session_of(250), 1, warm_up=0)
     await compare("10 parallel branches", branches(10), 60, 1.6)
