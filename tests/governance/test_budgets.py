@@ -129,6 +129,32 @@ async def test_a_stream_is_charged_once_and_no_plugin_hides_it(plugin_form):
     assert signed_cost() == ("evidence" in plugin_form)
 
 
+async def test_a_model_that_reports_no_counts_is_not_free(form):
+    price = {"input_per_million": 1000, "output_per_million": 1000}
+    governance = GovernancePlugin([budget(2, model_prices={"*": price})])
+    desk = Desk(form, governance, reply(refund_of(), usage_metadata=None))
+    await desk.run(message="abc" * 1200)  # 1,200 tokens, which each call is sent again
+
+    assert codes(governance)[:2] == ["POLICY_ALLOW", "BUDGET_EXCEEDED"]
+    assert 1.2 < governance.decisions[0]["cumulative_cost"] < 1.5
+    assert desk.ran == [25]
+    if "evidence" in form:  # an estimate is no fact
+        assert not any("cost_usd" in fields for fields in records())
+
+
+async def test_a_count_that_comes_late_replaces_the_estimate(plugin_form):
+    governance = GovernancePlugin([budget(500)])
+    chunks = [reply("Done.", usage_metadata=None), reply(partial=True)]
+    desk = Desk(plugin_form, governance, chunks)
+    await desk.run(run_config=RunConfig(streaming_mode=StreamingMode.SSE))
+
+    assert governance.total_cost == 1
+    assert signed_cost() == ("evidence" in plugin_form)
+    with Ledger.open(resolve_location()) as ledger:
+        [(spent,)] = ledger.database.run("SELECT value FROM marks WHERE name LIKE 'spent %'")
+    assert Decimal(spent.decode()) == 1
+
+
 async def test_erasing_a_sessions_last_run_removes_its_account():
     def accounts():
         with Ledger.open(resolve_location()) as ledger:

@@ -199,6 +199,15 @@ async def test_tool_callbacks_refuse_a_server_side_tool_that_they_cannot_stop():
     assert desk.ran == []
 
 
+async def test_beside_the_evidence_plugin_they_refuse_before_any_request():
+    governance = GovernancePlugin([{"type": "tool_allowlist", "allowed": ["refund"]}])
+    model = Watched(steps=["Found it."])
+    desk = Desk("agent_with_evidence", governance, model=model, tools=[google_search])
+    with pytest.raises(RuntimeError, match="cannot stop 'google_search'"):
+        await desk.run()
+    assert model.offered == []
+
+
 async def test_a_code_executor_is_a_tool(plugin_form):
     def desk(allowed):
         governance = GovernancePlugin([{"type": "tool_allowlist", "allowed": allowed}])

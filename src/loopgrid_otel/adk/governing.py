@@ -21,7 +21,13 @@ from loopgrid_otel.adk.bench import Bench
 from loopgrid_otel.adk.governor import Governor
 from loopgrid_otel.adk.hearing import Hearing, ServerSideTool
 from loopgrid_otel.adk.invocation import Invocation
-from loopgrid_otel.adk.metering import account_of, author_of, model_of, outermost
+from loopgrid_otel.adk.metering import (
+    account_of,
+    author_of,
+    model_of,
+    outermost,
+    tokens_in_request,
+)
 from loopgrid_otel.adk.recording import RecordingPlugin, lifeline
 from loopgrid_otel.adk.run import new_call_id
 from loopgrid_otel.adk.tools import ToolCall
@@ -155,17 +161,20 @@ class GoverningPlugin(Governor):
             return
         request = call.request()  # read again: a fallback may have answered
         model = (request.model if request else None) or call.model
-        if (cost := await bench.meter.cost(model, llm_response)) is None:
-            if not (call.cost or llm_response.partial or llm_response.error_code):
-                bench.meter.warn_of_missing_usage(model)
-            return
+        cost = reported = await bench.meter.cost(model, llm_response)
+        if cost is None:
+            is_first_answer = llm_response.content and not (call.cost or llm_response.partial)
+            if bench.policies.budget is None or not (request and is_first_answer):
+                return
+            given = tokens_in_request(request)
+            cost = await bench.meter.estimate(model, given, llm_response.content)
         more, call.cost = cost - call.cost, cost  # each chunk's count includes the earlier
         bench.decisions.add_cost(more)
         spending.total += more  # until the ledger has answered
         pay = None if bench.policies.budget is None else partial(spending.add, more)
         if evidence := _evidence(context):
             bench.switch.join(evidence.run.setup)
-            evidence.models.charge(callback_context, self.name, cost, pay)
+            evidence.models.charge(callback_context, self.name, reported, pay)
         elif pay and more:
             await off_loop(partial(bench.switch.without_evidence().transact, pay))
 
@@ -267,7 +276,8 @@ class GoverningPlugin(Governor):
 
     def _refuse_what_an_agent_cannot_enforce(self, context: InvocationContext) -> None:
         bench, agent = self._bench, context.agent
-        if bench.mode is not Mode.ENFORCE or not isinstance(agent, BaseAgent):
+        is_enforcing = bench.mode is Mode.ENFORCE and not self._is_plugin(context)
+        if not (is_enforcing and isinstance(agent, BaseAgent)):
             return
         unseen = [side_tools.CODE_EXECUTOR] if side_tools.runs_code_locally(agent) else []
         callbacks = getattr(agent, "canonical_before_model_callbacks", ())

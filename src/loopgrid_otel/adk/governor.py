@@ -43,6 +43,10 @@ class Governor(BasePlugin):
         """Give the call a judge. False if it has this governor's already."""
 
     @abstractmethod
+    def _refuse_what_an_agent_cannot_enforce(self, context: InvocationContext) -> None:
+        """Raise if it is only the agent's callbacks, and those cannot stop one of its tools."""
+
+    @abstractmethod
     async def _screen_request(self, context: CallbackContext, request: LlmRequest) -> None:
         """Take out the server-side tools that are denied."""
 
@@ -51,13 +55,11 @@ class Governor(BasePlugin):
         """Raise if this code may not run."""
 
 
-def governors_of(context: ToolContext) -> list[Governor]:
-    """The App's, then those whose `before_tool` is a callback of the agent."""
-    invocation = context._invocation_context
-    callbacks = getattr(invocation.agent, "canonical_before_tool_callbacks", ())
-    owners = [getattr(callback, "__self__", None) for callback in callbacks]
-    candidates = (*invocation.plugin_manager.plugins, *owners)
-    return [each for each in candidates if isinstance(each, Governor)]
+def governors_on(agent: object) -> list[Governor]:
+    """Those whose `before_tool` is a callback of the agent."""
+    callbacks = getattr(agent, "canonical_before_tool_callbacks", ())
+    owners = (getattr(callback, "__self__", None) for callback in callbacks)
+    return [each for each in owners if isinstance(each, Governor)]
 
 
 def ride_on(fact: Fact, step: Callable[[Ledger], Sequence[Fact] | None]) -> None:

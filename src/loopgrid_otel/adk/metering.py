@@ -3,18 +3,25 @@
 import logging
 from decimal import Decimal
 from functools import partial
+from itertools import accumulate
 
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
+from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools._forwarding_artifact_service import ForwardingArtifactService
+from google.genai import types
 
+from loopgrid_otel.adk.messages import encode_message
 from loopgrid_otel.ledger.controls import Account
 from loopgrid_otel.policy import PolicySet, TokenUsage, UnknownPriceError
 from loopgrid_otel.waiting import off_loop
 
 _MAX_REMEMBERED = 50_000
+_BYTES_PER_TOKEN = 3  # English has about four, so an estimate errs toward stopping early
+_TOKENS_PER_FILE = 1000
 
 logger = logging.getLogger("loopgrid_otel")
 
@@ -43,6 +50,25 @@ def model_of(context: InvocationContext, event: Event) -> str:
         agent = agent.parent_agent
     model = getattr(agent, "model", None)
     return str(getattr(model, "model", model) or event.model_version or "unknown")
+
+
+def tokens_in_request(request: LlmRequest) -> int:
+    preamble = encode_message([request.config.system_instruction, request.config.tools])
+    return len(preamble) // _BYTES_PER_TOKEN + sum(map(_tokens_in, request.contents))
+
+
+def _tokens_in(content: types.Content | None) -> int:
+    return sum(
+        _TOKENS_PER_FILE
+        if part.inline_data or part.file_data
+        else len(encode_message(part)) // _BYTES_PER_TOKEN
+        for part in (content and content.parts) or ()
+    )
+
+
+def _is_from_a_model(context: InvocationContext, event: Event) -> bool:
+    is_answer = event.content and event.content.role == "model"
+    return bool(is_answer) and isinstance(author_of(context, event), LlmAgent)
 
 
 class Meter:
@@ -80,17 +106,30 @@ class Meter:
             return None
         return self._policies.model_cost(model, usage)
 
-    def warn_of_missing_usage(self, model: str) -> None:
-        if self._policies.budget is not None and not self._has_warned:
+    async def estimate(self, model: str, given_tokens: int, made: types.Content | None) -> Decimal:
+        """For a budget, when a model reports no counts. It must not run for free."""
+        await self.can_price(model)
+        if not self._has_warned:
             self._has_warned = True
-            logger.warning("The model %r reports no token counts, so no budget sees it.", model)
+            logger.warning("The model %r reports no token counts, so they are estimated.", model)
+        usage = TokenUsage(input=given_tokens, output=_tokens_in(made))
+        return self._policies.model_cost(model, usage)
 
     async def uncounted(self, context: InvocationContext) -> dict[str, Decimal]:
         """By event id, the session's model calls that this process has not yet charged."""
+        events = [event for event in context.session.events if not event.partial]
+        reporting = {event.author for event in events if event.usage_metadata}
+        history: list[int] = []
         costs = {}
-        for event in list(context.session.events):
-            if event.usage_metadata and not event.partial and event.id not in self._counted:
+        for position, event in enumerate(events):
+            if event.id in self._counted:
+                continue
+            if event.usage_metadata:
                 costs[event.id] = await self.cost(model_of(context, event), event) or Decimal(0)
+            elif event.author not in reporting and _is_from_a_model(context, event):
+                history = history or [0, *accumulate(_tokens_in(each.content) for each in events)]
+                model = model_of(context, event)
+                costs[event.id] = await self.estimate(model, history[position], event.content)
         return costs
 
     def count(self, costs: dict[str, Decimal]) -> Decimal:

@@ -81,11 +81,16 @@ class ModelCalls:
             call.gists.append(_gist(response))
 
     def charge(
-        self, context: CallbackContext, by: str, cost: Decimal, pay: Callable[[Ledger], None] | None
+        self,
+        context: CallbackContext,
+        by: str,
+        cost: Decimal | None,
+        pay: Callable[[Ledger], None] | None,
     ) -> None:
-        """The call's cost so far. `pay` runs in the transaction of the call's next record."""
+        """The call's cost so far, if known. `pay` runs in the transaction of its next record."""
         if call := self._calls.get(id(context.actions)):
-            call.costs[by] = cost
+            if cost is not None:
+                call.costs[by] = cost
             call.payments += [pay] if pay else []
 
     def fail(self, context: CallbackContext, error: BaseException) -> None:
@@ -206,13 +211,14 @@ class ModelCalls:
 
 def _add_cost(call: _Call, fact: Fact) -> None:
     """Each record has the cost since the call's last one, so that a run's costs add up."""
+    for pay in call.payments:
+        ride_on(fact, pay)
+    call.payments = []
     if not call.costs:
         return
     cost = next(iter(call.costs.values()))
     fact.state({"cost_usd": f"{max(cost - call.recorded_cost, Decimal(0)).normalize():f}"})
-    for pay in call.payments:
-        ride_on(fact, pay)
-    call.recorded_cost, call.payments = cost, []
+    call.recorded_cost = cost
     for spare in ("changed", "tokens.detail"):
         if len(fact.fields) > _MAX_FIELDS:
             fact.fields.pop(spare, None)

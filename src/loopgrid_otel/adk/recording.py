@@ -20,7 +20,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from loopgrid_otel.adk.bindings import Bindings, Claims, application_claims
-from loopgrid_otel.adk.governor import Governor, governors_of
+from loopgrid_otel.adk.governor import Governor, governors_on
 from loopgrid_otel.adk.invocation import ABORTED, CLOSING, Invocation
 from loopgrid_otel.adk.opening import calling_tool, look_up, message_just_stored, open_run
 from loopgrid_otel.adk.order import go_first
@@ -133,6 +133,8 @@ class RecordingPlugin(BasePlugin):
         invocation = await self._within(callback_context)
         invocation.run.stop_if_failed()
         entry = invocation.agents.enter(agent, callback_context)
+        for governor in governors_on(agent):  # its own callbacks would be too late for that
+            governor._refuse_what_an_agent_cannot_enforce(callback_context._invocation_context)
         if invocation.run.is_live:
             await invocation.side_tools.refuse_live_if_denied(entry)
 
@@ -188,7 +190,8 @@ class RecordingPlugin(BasePlugin):
         invocation.models.settle(entry)
         call = invocation.tools.request(entry, tool, tool_args, tool_context)
         if self is tool_context._invocation_context.plugin_manager.plugins[0]:
-            for governor in governors_of(tool_context):
+            agent = tool_context._invocation_context.agent
+            for governor in (*invocation.run.governors, *governors_on(agent)):
                 governor._attend(call, tool_context)
         return await call.admit(tool_args, call.judges)
 
