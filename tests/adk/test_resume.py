@@ -142,16 +142,29 @@ async def test_a_confirmation_inside_a_single_turn_agent_is_no_failure(plugin):
     assert endings() == ["paused"]
 
 
-async def test_a_tool_that_asks_for_credentials(plugin):
+@pytest.mark.parametrize("resumable", [False, True])
+async def test_a_tool_that_asks_for_credentials(plugin, resumable):
+    config, keys = AuthConfig(auth_scheme=APIKey(name="key", **{"in": "header"})), []
+
     def fetch(tool_context) -> dict:
         """Need a key."""
-        scheme = APIKey(name="key", **{"in": "header"})
-        tool_context.request_credential(AuthConfig(auth_scheme=scheme))
+        if credential := tool_context.get_auth_response(config):
+            keys.append(credential.api_key)
+        else:
+            tool_context.request_credential(config)
         return {}
 
-    await Host(agent("a", call("fetch"), "Done.", tools=[fetch]), plugin).run()
-    assert column("tool_result", "status") == ["awaiting_auth"]
-    assert endings() == ["paused"]
+    host = Host(agent("a", call("fetch"), "Done.", tools=[fetch]), plugin, resumable=resumable)
+    session = await host.session()
+    request = asked(await host.run(session=session), "adk_request_credential")
+    given = {"exchangedAuthCredential": {"authType": "apiKey", "apiKey": SECRET}}
+    await host.run(None, answer(request, **request.args["authConfig"], **given), session=session)
+
+    first, second = records("tool_requested")
+    assert keys == [SECRET]
+    assert (second["ref"], second["resumes"]) == (first["ref"], first["call"])
+    assert column("tool_result", "status") == ["awaiting_auth", "returned"]
+    assert endings() == ["paused", "completed"]
 
 
 @pytest.mark.parametrize("interim", [None, {"ticket": 1}])
