@@ -1,5 +1,6 @@
 """What counts as personal data or a secret, and what must pass."""
 
+import base64
 import json
 import random
 from urllib.parse import quote, quote_plus
@@ -207,3 +208,17 @@ def test_a_heading_labels_its_whole_column(form, heading, row, kinds):
 
 def test_lines_of_a_letter_are_no_table():
     assert scan("Thanks for the order, Jo\n415-555-0132, any time") == {"phone"}
+
+
+@pytest.mark.parametrize("name", fake_secrets(0))
+def test_a_key_counts_beside_base64_data_and_inside_plain_padding(name):
+    key, data = fake_secrets(0)[name], base64.b64encode(random.Random(0).randbytes(3000)).decode()
+    assert SECRET in scan(f"{data} {key} {data}")
+    assert SECRET in scan(f"{'a-' * 2000}{key}{'-a' * 2000}")
+
+
+def test_a_prefix_that_base64_data_spells_by_chance_is_no_key():
+    data = base64.urlsafe_b64encode(random.Random(0).randbytes(3000)).decode()
+    chance = "gsk_" + "Qm7" * 8
+    assert scan(chance + data) == scan(data + chance) == {SECRET}
+    assert scan(data + chance + data) == set()

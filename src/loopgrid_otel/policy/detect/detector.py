@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 
 class Detector(NamedTuple):
-    """One way in which a kind of value is written, as three tests of rising cost."""
+    """One way in which a kind of value is written, as tests of rising cost."""
 
     gate: str
-    """RE2 pattern. It must match wherever the other two would find something."""
+    """RE2 pattern. It must match wherever the others would find something."""
     candidates: re.Pattern[str] | None = None
-    """Python's patterns can look behind, but are slow. None if the gate is the whole test."""
+    """Python's patterns can look behind, but are slow. None leaves it to `confirms_text`."""
     confirms: Callable[[re.Match[str]], bool] = bool
+    confirms_text: Callable[[str], bool] = bool

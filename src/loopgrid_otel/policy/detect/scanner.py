@@ -24,7 +24,7 @@ _DETECTORS = {
     "email": network.EMAIL,
     "phone": phones.PHONE,
     "ip_address": network.IP_ADDRESS,
-    SECRET: (Detector(secrets.PATTERN),),
+    SECRET: (Detector(secrets.PATTERN, confirms_text=secrets.has_secret),),
 }
 PII_CATEGORIES = tuple(kind for kind in _DETECTORS if kind != SECRET)
 
@@ -83,11 +83,13 @@ class Scanner:
         pending = {}
         for index in gates:
             if index < len(self._detectors):
-                kind, (_, candidates, confirms) = self._detectors[index]
-                if candidates is None:
-                    yield kind
-                elif kind not in known:
+                kind, (_, candidates, confirms, confirms_text) = self._detectors[index]
+                if kind in known:
+                    continue
+                if candidates:
                     pending[index] = kind, candidates, confirms
+                elif confirms_text(text):
+                    yield kind
         start = 0
         while pending and (piece := _PIECE.match(text, start)):
             end = piece.end()

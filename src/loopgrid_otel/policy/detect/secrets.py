@@ -1,8 +1,12 @@
 """Formats of API keys and other credentials, as RE2 patterns.
 
 Each asks for a vendor's prefix and the shortest body it has issued, so longer keys match too.
-There is no test of randomness: a real key must never pass for a placeholder.
+A key's body gets no test of randomness: a real key must never pass for a placeholder.
 """
+
+import re
+
+import re2  # type: ignore[import-untyped]
 
 _ALNUM = "[A-Za-z0-9]"
 _URLSAFE = "[A-Za-z0-9_-]"
@@ -11,6 +15,7 @@ _URLSAFE = "[A-Za-z0-9_-]"
 _AT_TOKEN_START = {
     "openai": rf"sk-(?:{_ALNUM}{{20}}|(?:proj|svcacct|admin|service|None)-{_URLSAFE}{{20}})",
     "aws": r"(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}(?:$|[^A-Za-z0-9])",
+    "google": rf"AIza{_URLSAFE}{{35}}",
     "google_oauth": rf"ya29\.{_URLSAFE}{{20}}|1//0{_URLSAFE}{{40}}|AQ\.Ab{_URLSAFE}{{30}}",
     "stripe": rf"[sr]k_(?:live|test|prod)_{_ALNUM}{{16}}|whsec_[A-Za-z0-9+/]{{24}}",
     "hugging_face": rf"(?:hf|hf_oauth|api_org)_{_ALNUM}{{30}}",
@@ -25,7 +30,7 @@ _ANYWHERE = {
     "aws_secret": r"(?i:secret[_ -]?access[_ -]?key|aws[_ -]?secret(?:[_ -]?key)?)"
     r"""["' :=>]{1,8}[A-Za-z0-9/+]{40}""",
     "aws_bedrock": r"ABSKQmVkcm9ja0FQSUtleS|bedrock-api-key-[A-Za-z0-9+/]{40}",
-    "google": rf"AIza{_URLSAFE}{{35}}|GOCSPX-{_URLSAFE}{{24}}",
+    "google": rf"AIzaSy{_URLSAFE}{{33}}|GOCSPX-{_URLSAFE}{{24}}",
     "groq": rf"gsk_{_ALNUM}{{20}}",
     "slack": r"(?:xox[abcdeoprs]|xapp|xwfp)-(?:[0-9]+-[A-Za-z0-9-]{16}|[A-Za-z0-9]{20})",
     "slack_webhook": rf"hooks\.slack\.com/[a-z]+/[A-Z0-9/]+/{_ALNUM}{{20}}",
@@ -42,3 +47,15 @@ _ANYWHERE = {
 PATTERN = "|".join(
     [rf"(?:^|[^A-Za-z0-9])(?:{'|'.join(_AT_TOKEN_START.values())})", *_ANYWHERE.values()]
 )
+
+_LONG_RUN = re.compile(r"(?<![A-Za-z0-9+/_-])[A-Za-z0-9+/_-]{1024,}+")
+
+
+def has_secret(text: str) -> bool:
+    """Skips the inside of base64 data, where a megabyte often spells a short prefix by chance."""
+    return bool(re2.search(PATTERN, _LONG_RUN.sub(_shortened, text).encode("utf-8", "replace")))
+
+
+def _shortened(run: re.Match[str]) -> str:
+    head, tail = run[0][:256], run[0][-256:]
+    return head + tail if len(set(head + tail)) > 48 else run[0]
