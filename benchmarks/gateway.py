@@ -8,22 +8,27 @@ to a request, from one sender or from several at once. Each is answered once it 
 
 import argparse
 import asyncio
+import gc
 import gzip
 import itertools
 import secrets
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from collector.stack import Gateway, Postgres, free_port
-from loopgrid_otel.evidence.keys import key_id, public_pem
+from collector.stack import HOST, Gateway, Postgres, free_port
+from loopgrid_otel.evidence.keys import by_id, key_id, public_pem
 from loopgrid_otel.evidence.record import Fields, Record
+from loopgrid_otel.gateway import wire
+from loopgrid_otel.gateway.screening import Tally, screen
 from loopgrid_otel.ledger.store import Ledger
 from loopgrid_otel.otel.otlp_proto import SpanBatch
 from loopgrid_otel.settings import Location
@@ -31,6 +36,7 @@ from loopgrid_otel.settings import Location
 REQUEST_BYTES = 512 * 1024
 """As in otel-collector-config.yaml."""
 ROUNDS = 5
+TARGET = 2.0
 
 
 def real_run() -> list[Fields]:
@@ -81,25 +87,47 @@ def one_by_one_rate(records: Sequence[Record], key: Ed25519PrivateKey) -> float:
     return len(records) / (time.perf_counter() - start)
 
 
-def intake_rate(client: httpx.Client, records: Sequence[Record], senders: int) -> float:
+def bodies_of(records: Sequence[Record]) -> list[bytes]:
     size = REQUEST_BYTES * 100 // len(request_body(records[:100]))
     parts = (records[start : start + size] for start in range(0, len(records), size))
-    bodies = [gzip.compress(request_body(part), 1) for part in parts]
-    headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "gzip"}
+    return [gzip.compress(request_body(part), 1) for part in parts]
 
-    def send(body: bytes) -> bytes:
-        return client.post("/v1/traces", content=body, headers=headers).raise_for_status().content
+
+def intake(port: int, bodies: list[bytes], senders: int) -> tuple[float, float]:
+    """Seconds in all, and the senders' own CPU seconds."""
+    headers = {"Content-Type": wire.PROTOBUF, "Content-Encoding": "gzip"}
+    unsent = iter(bodies)
+
+    def send(_: int) -> None:
+        with closing(HTTPConnection(HOST, port, timeout=60)) as connection:
+            for body in unsent:
+                connection.request("POST", "/v1/traces", body, headers)
+                reply = connection.getresponse()
+                if (reply.status, reply.read()) != (200, b""):
+                    raise RuntimeError("the gateway did not accept every span")
 
     with ThreadPoolExecutor(senders) as pool:
-        start = time.perf_counter()
-        if any(list(pool.map(send, bodies))):
-            raise RuntimeError("the gateway did not accept every span")
-        return len(records) / (time.perf_counter() - start)
+        start, cpu_start = time.perf_counter(), time.process_time()
+        list(pool.map(send, range(senders)))
+        return time.perf_counter() - start, time.process_time() - cpu_start
+
+
+def bare_seconds(ledger: Ledger, bodies: list[bytes], key: Ed25519PrivateKey) -> float:
+    """What no gateway can leave out: unzip, parse, hash, check what no link covers, and store."""
+    keys, start = by_id([key.public_key()]), time.perf_counter()
+    for body in bodies:
+        records = [*map(Record.from_attributes, wire.evidence_in(body, wire.PROTOBUF, "gzip"))]
+        rows = [
+            (r.chain, r.seq, r.lane, r.sealed) for r in screen(records, keys, Tally()).authentic
+        ]
+        with ledger.database.transaction():
+            ledger.database.insert("records (chain, seq, lane, sealed)", rows)
+    return time.perf_counter() - start
 
 
 def measure(
     pattern: list[Fields],
-    store: str | None,
+    new_store: Callable[[], str | None],
     spans: int = 50_000,
     writers: int = 1,
     senders: int = 4,
@@ -112,27 +140,35 @@ def measure(
     records = fleet(pattern, key, spans, writers)
     env = {
         "LOOPGRID_BASE_URL": f"http://127.0.0.1:{free_port()}",
-        "LOOPGRID_OTEL_STORE": store or "",
+        "LOOPGRID_OTEL_STORE": new_store() or "",
     }
-    share = spans // ROUNDS
+    share, rounds = spans // ROUNDS, []
+    gc.freeze()  # or collections would look through these records, and slow the bare steps
     with tempfile.TemporaryDirectory() as folder:
         trust = Path(folder, "trust.pem")
         trust.write_bytes(public_pem(key.public_key()))
         with (
             Gateway(Path(folder), trust=trust, env=env) as gateway,
-            httpx.Client(base_url=gateway.url, trust_env=False, timeout=60) as client,
+            Ledger.open(Location(Path(folder, "bare"), new_store()), create=True) as bare,
         ):
-            parts = [records[index * share : (index + 1) * share] for index in range(ROUNDS)]
-            rounds = [
-                (intake_rate(client, p, senders), one_by_one_rate(p[:2000], key)) for p in parts
-            ]
-            if client.get("/health").json()["backlog_records"] != share * ROUNDS:
+            for index in range(ROUNDS):
+                part = records[index * share : (index + 1) * share]
+                bodies = bodies_of(part)
+                seconds, senders_s = intake(gateway.port, bodies, senders)
+                checks = one_by_one_rate(part[:2000], key)
+                rounds.append(
+                    {
+                        "spans_per_s": share / seconds,
+                        "one_by_one_per_s": checks,
+                        "ratio": share / seconds / checks,
+                        "bare_ratio": share / bare_seconds(bare, bodies, key) / checks,
+                        "senders_cores": senders_s / seconds,
+                    }
+                )
+            health = httpx.get(f"{gateway.url}/health", trust_env=False).json()
+            if health["backlog_records"] != share * ROUNDS:
                 raise RuntimeError("the store does not hold every span")
-    return {
-        "spans_per_s": statistics.median(intake for intake, _ in rounds),
-        "one_by_one_per_s": statistics.median(checks for _, checks in rounds),
-        "ratio": statistics.median(intake / checks for intake, checks in rounds),
-    }
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
 def figures(spans: int = 50_000) -> dict[str, dict[str, float]]:
@@ -140,7 +176,7 @@ def figures(spans: int = 50_000) -> dict[str, dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder, Postgres(Path(folder)) as postgres:
         return {
             f"{name}, writers {writers}, senders {senders}": measure(
-                pattern, new_store(), spans, writers, senders
+                pattern, new_store, spans, writers, senders
             )
             for name, new_store in (("SQLite", lambda: None), ("PostgreSQL", postgres.new_database))
             for writers, senders in ((1, 1), (1, 4), (100, 4))
@@ -151,10 +187,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--spans", type=int, default=50_000, help="for each line of the table")
     spans = parser.parse_args().spans
-    print(f"{'':36}{'spans/s':>10}{'one by one':>12}{'ratio':>7}")
+    print(f"{'':36}{'spans/s':>10}{'one by one':>12}{'ratio':>7}{'bare':>7}{'senders':>9}")
     for name, found in figures(spans).items():
         rates = f"{found['spans_per_s']:>10,.0f}{found['one_by_one_per_s']:>12,.0f}"
-        print(f"{name:36}{rates}{found['ratio']:>7.2f}")
+        ratios = f"{found['ratio']:>7.2f}{found['bare_ratio']:>7.2f}"
+        missed = "  MISSED" if found["ratio"] < TARGET else ""
+        print(f"{name:36}{rates}{ratios}{found['senders_cores']:>9.0%}{missed}")
+    print("bare: the ratio of one thread that only unzips, parses, checks, inserts and syncs,")
+    print("      with no HTTP, search for repeats and forks, index of runs or outbox.")
+    print("senders: their share of one core.")
 
 
 if __name__ == "__main__":

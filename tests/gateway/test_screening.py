@@ -1,14 +1,18 @@
 """Properties of the shortcut that checks one signature for many records, and of the parsers."""
 
 import contextlib
+import gzip
 
+import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from loopgrid_otel.evidence.keys import by_id, key_id
 from loopgrid_otel.evidence.record import Record
 from loopgrid_otel.gateway import wire
+from loopgrid_otel.gateway.limits import MAX_BODY_BYTES
 from loopgrid_otel.gateway.screening import Tally, records_of, screen
 
 from .rig import altered, json_body, protobuf, sealed
@@ -71,3 +75,35 @@ def test_a_damaged_body_is_refused_or_yields_only_real_records(media_type, place
         spans = wire.evidence_in(body[:place] + noise + body[place + cut :], media_type, "")
         authentic = screen(records_of(spans, Tally()), KEYS, Tally()).authentic
         assert set(sealed(authentic)) <= set(sealed(CHAIN))
+
+
+KEY_NAMES = st.sampled_from(["evidence.cost_usd", "loopgrid.seq", "other", "x" * 3000])
+VALUES = st.sampled_from(["", "text", 1.5, 0.0, 7, True])
+VALUE_FIELDS = {str: "string_value", float: "double_value", int: "int_value", bool: "bool_value"}
+
+
+@given(st.lists(st.dictionaries(KEY_NAMES, VALUES), max_size=5))
+def test_each_text_stays_with_its_key_among_other_values(spans):
+    spans = [attributes | {"loopgrid.kind": "fact_recorded"} for attributes in spans]
+    request = ExportTraceServiceRequest()
+    for attributes in spans:
+        span = request.resource_spans.add().scope_spans.add().spans.add()
+        for key, value in attributes.items():
+            setattr(span.attributes.add(key=key).value, VALUE_FIELDS[type(value)], value)
+
+    assert list(wire.evidence_in(request.SerializeToString(), wire.PROTOBUF, "")) == [
+        {key: value if isinstance(value, str) else "" for key, value in attributes.items()}
+        for attributes in spans
+    ]
+
+
+def test_gzip_of_several_members_is_read_whole_and_within_the_limit():
+    body = BODIES[wire.PROTOBUF]
+    members = gzip.compress(body[:100]) + gzip.compress(body[100:])
+    read = records_of(wire.evidence_in(members, wire.PROTOBUF, "gzip"), Tally())
+    assert sealed(read) == sealed(CHAIN[:2])
+
+    for status, more in ((400, b"junk"), (413, gzip.compress(bytes(MAX_BODY_BYTES)))):
+        with pytest.raises(wire.BadRequest) as refusal:
+            wire.evidence_in(members + more, wire.PROTOBUF, "gzip")
+        assert refusal.value.status == status

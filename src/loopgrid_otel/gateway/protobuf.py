@@ -4,6 +4,7 @@ Those make two Python objects for each attribute. Protobuf merges the repeats of
 declared singular, so the schema below reads a span's attributes as two flat lists instead.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ message_type { name: "Values"
 _FLAT: dict[str, Any] = message_factory.GetMessages(
     [text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())]
 )
+_LONGEST_CACHED_LAYOUT = 2048
 
 
 def spans_in(request: bytes) -> Any:
@@ -36,8 +38,22 @@ def attributes_of(spans: Any) -> Iterator[dict[str, str]]:
     parse = _FLAT["Span"].FromString
     for span in spans:
         flat = parse(span).attributes
-        keys, strings = flat.keys[:], flat.values.strings[:]
+        strings = flat.values.strings[:]
+        flat.ClearField("values")
+        layout = flat.SerializeToString()
+        keys = (_keys if len(layout) <= _LONGEST_CACHED_LAYOUT else _keys.__wrapped__)(layout)
         if len(keys) == len(strings):
             yield dict(zip(keys, strings, strict=True))
-        else:  # some value is no string. It reads as empty text, which no signature covers
-            yield {pair.key: pair.value.string_value for pair in Span.FromString(span).attributes}
+            continue
+        # Some value is no string. It reads as empty text, which no signature covers.
+        pairs = Span.FromString(span).attributes
+        if len(keys) == len(strings) + 1 and pairs[0].value.HasField("double_value"):
+            yield dict(zip(keys, ["", *strings], strict=True))  # as a model call's cost is sent
+        else:
+            yield {pair.key: pair.value.string_value for pair in pairs}
+
+
+@functools.lru_cache(maxsize=256)
+def _keys(layout: bytes) -> tuple[str, ...]:
+    """Records of one kind have the same keys, which are then decoded and hashed once."""
+    return tuple(_FLAT["Attributes"].FromString(layout).keys)

@@ -13,8 +13,6 @@ from loopgrid_otel import process
 from loopgrid_otel.delivery.courier import Courier
 from loopgrid_otel.delivery.exporter import LoopGridSpanExporter
 from loopgrid_otel.errors import LoopGridError
-from loopgrid_otel.evidence.keys import TrustedKeys
-from loopgrid_otel.evidence.record import Record
 from loopgrid_otel.gateway import condition, filing, quarantine, screening, tables
 from loopgrid_otel.gateway.limits import QUARANTINE_RECORDS
 from loopgrid_otel.gateway.screening import REJECTIONS, Tally
@@ -23,8 +21,8 @@ from loopgrid_otel.ledger.store import Ledger
 from loopgrid_otel.settings import CoreSettings, Location, resolve_signing_key
 
 UPKEEP_S = 1.0
-WORKERS = 3
-"""Requests that are worked on at once: one computes while the others wait for the store."""
+WORKERS = 2
+"""Requests that are worked on at once: one computes while the other waits for the store."""
 _REPEAT_WARNING_S = 60.0
 
 logger = logging.getLogger("loopgrid_otel")
@@ -57,6 +55,8 @@ class Gateway:
         for writer in self._writers:
             self._idle_writers.put(writer)
         self._courier = Courier(lambda: _exporter(core, location)) if core else None
+        # Threads that compute side by side only pass the GIL around, at up to twice the CPU.
+        self._screening = threading.Lock()
         self._count_lock = threading.Lock()
         self._warned: dict[str, float] = {}
         self._reported_gaps: set[str] = set()
@@ -96,7 +96,9 @@ class Gateway:
     def take(self, spans: Iterable[Mapping[str, Any]]) -> Tally:
         """On return, every span that the tally does not count as rejected is synced to disk."""
         tally = Tally()
-        self._admit(screening.records_of(spans, tally), self.trust.keys, tally)
+        with self._screening:
+            screened = screening.screen(screening.records_of(spans, tally), self.trust.keys, tally)
+        self._admit(screened, tally)
         return tally
 
     def upkeep(self) -> None:
@@ -110,7 +112,8 @@ class Gateway:
         keys = self.trust.keys
         while not self._stopping.is_set() and (held := quarantine.signed_by(self.ledger, keys)):
             # In this order, a crash between the two only makes duplicates.
-            self._admit(held, keys, Tally())
+            tally = Tally()
+            self._admit(screening.screen(held, keys, tally), tally)
             quarantine.remove(self.ledger, held)
         overdue = {gap.chain: gap for gap in condition.gaps(self.ledger) if gap.is_overdue}
         for chain in overdue.keys() - self._reported_gaps:
@@ -131,8 +134,7 @@ class Gateway:
             self._warned[topic] = now + _REPEAT_WARNING_S
             logger.warning("%s", message)
 
-    def _admit(self, records: list[Record], keys: TrustedKeys, tally: Tally) -> None:
-        screened = screening.screen(records, keys, tally)
+    def _admit(self, screened: screening.Screened, tally: Tally) -> None:
         if screened.authentic:
             with self._transaction() as ledger:
                 filing.file_records(ledger, screened.authentic, self._route, tally)

@@ -23,6 +23,7 @@ PROTOBUF = "application/x-protobuf"
 JSON = "application/json"
 
 _KIND = PREFIX + "kind"
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class BadRequest(Exception):
@@ -41,16 +42,16 @@ def check_size(size: int) -> None:
 def check_form(media_type: str, encoding: str) -> None:
     if media_type not in (PROTOBUF, JSON):
         raise BadRequest(415, f"Content-Type must be {PROTOBUF} or {JSON}.")
-    if encoding not in ("", "identity", "gzip", "deflate"):
+    if encoding not in ("", "identity", *_WINDOW_BITS):
         raise BadRequest(415, "Content-Encoding must be gzip, deflate, or absent.")
 
 
 def evidence_in(body: bytes, media_type: str, encoding: str) -> Iterator[dict[str, Any]]:
-    """One span at a time, which keeps each in the processor's cache until it is a record."""
-    if encoding == "gzip":
-        body = _unzipped(body)
-    elif encoding == "deflate":
-        body = _inflated(body)
+    return _spans(_inflated(body, encoding) if encoding in _WINDOW_BITS else body, media_type)
+
+
+def _spans(body: bytes, media_type: str) -> Iterator[dict[str, Any]]:
+    """One at a time, which keeps each in the processor's cache until it is a record."""
     try:
         yield from _from_json(body) if media_type == JSON else _from_protobuf(body)
     except (DecodeError, ValueError, TypeError, KeyError, AttributeError):
@@ -76,24 +77,20 @@ def _encoded(reply: Message, media_type: str) -> bytes:
     return orjson.dumps(json_format.MessageToDict(reply))
 
 
-def _unzipped(body: bytes) -> bytes:
-    try:
-        with gzip.open(io.BytesIO(body)) as stream:
-            body = stream.read(MAX_BODY_BYTES + 1)
-    except (OSError, EOFError, zlib.error):
-        raise BadRequest(400, "The body is not whole gzip data.") from None
-    check_size(len(body))
-    return body
-
-
-def _inflated(body: bytes) -> bytes:
-    stream = zlib.decompressobj()
+def _inflated(body: bytes, encoding: str) -> bytes:
+    """In one call, which leaves the GIL to other requests. The gzip module makes hundreds."""
+    stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     with suppress(zlib.error):
-        body = stream.decompress(body, MAX_BODY_BYTES + 1)
-        check_size(len(body))
-    if not stream.eof or stream.unused_data:
-        raise BadRequest(400, "The body is not whole deflate data.")
-    return body
+        inflated = stream.decompress(body, MAX_BODY_BYTES + 1)
+        check_size(len(inflated))
+        if stream.eof and not stream.unused_data:
+            return inflated
+    if stream.eof and encoding == "gzip":  # it may have several members
+        with suppress(OSError, EOFError, zlib.error), gzip.open(io.BytesIO(body)) as members:
+            inflated = members.read(MAX_BODY_BYTES + 1)
+            check_size(len(inflated))
+            return inflated
+    raise BadRequest(400, f"The body is not whole {encoding} data.")
 
 
 def _from_json(body: bytes) -> list[dict[str, Any]]:
