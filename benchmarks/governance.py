@@ -7,15 +7,18 @@ import asyncio
 import logging
 import statistics
 import warnings
+from functools import partial
 
+from google.adk.agents import Agent
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from benchmarks.common import best_of, row, scratch
 from benchmarks.limits import GovernedSkeleton
-from benchmarks.runs import beside_limits
+from benchmarks.runs import beside_limits, crowd, stall
 from loopgrid_otel import GovernancePlugin, LoopGridADKPlugin, verify
+from tests.support import Scripted, Shop, call
 
 POLICIES = [
     {"type": "pii_block", "categories": ["ssn", "credit_card", "email", "phone", "ip_address"]},
@@ -51,6 +54,16 @@ async def governed_run():
         assert {each["action"] for each in governance.decisions} == {"ALLOW"}
 
 
+def large_arguments(plugins):
+    def refund(note: str) -> dict:
+        """Refund an order."""
+        return {}
+
+    steps = [call("refund", note="Fixed in version 10.2.3.4\n" * 400_000), "Done."]
+    model = Scripted(model="gemini-2.5-flash", steps=steps)
+    return Shop(*plugins, agent=Agent(name="support", model=model, tools=[refund])).run
+
+
 def short_check():
     from tealtiger_adk import TealTigerCallback
 
@@ -81,6 +94,9 @@ async def main():
     warnings.simplefilter("ignore")
     short_check()
     await governed_run()
+    governed = partial(GovernancePlugin, POLICIES)
+    await stall("500 governed and traced runs", crowd(500), governed)
+    await stall("10 MB of near misses as arguments", large_arguments, governed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the plugin adds to an ADK run: `python -m benchmarks.runs`."""
 
 import asyncio
+import gc
 import logging
 import statistics
 import time
@@ -151,8 +152,8 @@ async def longest_stall(work):
     return longest
 
 
-async def longest_callback(plugin, work):
-    """The longest stretch between two awaits inside any of our callbacks."""
+async def longest_callback(plugins, work):
+    """The longest stretch between two awaits in our callbacks, or of showing stored records."""
     longest = 0.0
 
     class Timed:
@@ -174,26 +175,33 @@ async def longest_callback(plugin, work):
     def timed(callback):
         return lambda **arguments: Timed(callback(**arguments))
 
-    for name in dir(plugin):
-        if name.endswith("_callback"):
-            setattr(plugin, name, timed(getattr(plugin, name)))
+    def timed_publish():
+        nonlocal longest
+        began = time.thread_time()
+        publish()
+        longest = max(longest, time.thread_time() - began)
+
+    for plugin in plugins:
+        for name in dir(type(plugin)):
+            if name.endswith("_callback"):
+                setattr(plugin, name, timed(getattr(plugin, name)))
+    writer = plugins[0]._setup.writer
+    publish, writer._publish = writer._publish, timed_publish
     await work()
     return longest
 
 
-async def stalls():
-    for name, contender in (
-        ("500 concurrent runs", crowd(500)),
-        ("10 MB of text", returning(text_result(10))),
-        ("10 MB of rows", returning(rows_result(10))),
-    ):
-        with scratch() as home:
-            plugin = LoopGridADKPlugin(home=home)
-            bare, ours = [await longest_stall(contender(each)) for each in ([], [plugin])]
-            own = await longest_callback(plugin, contender([plugin]))
-            await plugin.close()
-        measured = f"{own * 1e3:.0f} ms in us; loop {ours * 1e3:.0f} ms, bare {bare * 1e3:.0f} ms"
-        row(f"Longest stall, {name}", measured)
+async def stall(name, contender, *others):
+    with scratch() as home:
+        plugins = [make(home=home) for make in (LoopGridADKPlugin, *others)]
+        await contender(plugins)()  # the first run imports much of ADK
+        gc.disable()  # a full collection of ADK's objects is as likely to land anywhere
+        bare, ours = [await longest_stall(contender(each)) for each in ([], plugins)]
+        own = await longest_callback(plugins, contender(plugins))
+        gc.enable()
+        await plugins[0].close()
+    measured = f"{own * 1e3:.0f} ms in us; loop {ours * 1e3:.0f} ms, bare {bare * 1e3:.0f} ms"
+    row(f"Longest stall, {name}", measured)
 
 
 async def beside_reference():
@@ -245,7 +253,9 @@ async def main():
     await compare("1 MB tool result, text", returning(text_result(1)), 200, 1.6)
     await compare("  10 MB", returning(text_result(10)), 20)
     await compare("1 MB tool result, rows", returning(rows_result(1)), 15, 1.6)
-    await stalls()
+    await stall("500 concurrent runs", crowd(500))
+    await stall("10 MB of text", returning(text_result(10)))
+    await stall("10 MB of rows", returning(rows_result(10)))
     await beside_reference()
 
 

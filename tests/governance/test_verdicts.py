@@ -208,6 +208,23 @@ async def test_beside_the_evidence_plugin_they_refuse_before_any_request():
     assert model.offered == []
 
 
+@pytest.mark.parametrize(("ending", "ran"), [("", [25]), (f"SSN {SSN}", [])])
+async def test_large_arguments_are_scanned_off_the_event_loop(form, ending, ran, monkeypatch):
+    threads, evaluate = set(), PolicySet.evaluate
+
+    def watched(*arguments):
+        threads.add(threading.current_thread())
+        return evaluate(*arguments)
+
+    monkeypatch.setattr(PolicySet, "evaluate", watched)
+    desk = Desk(form, GovernancePlugin([PII]), refund_of(note="Broken. " * 5000 + ending), "Done.")
+    await desk.run()
+
+    assert desk.ran == ran
+    assert threads
+    assert threading.current_thread() not in threads
+
+
 async def test_a_code_executor_is_a_tool(plugin_form):
     def desk(allowed):
         governance = GovernancePlugin([{"type": "tool_allowlist", "allowed": allowed}])

@@ -35,6 +35,8 @@ from loopgrid_otel.waiting import off_loop
 MAX_LOOKS = 4
 """At one call. An engine that edits the arguments each time would be asked for ever."""
 
+_LARGEST_ON_THE_LOOP = 16_384
+"""Bytes of arguments. The slowest text to scan takes about 5 ms at this size."""
 _ZERO = Decimal(0)
 _DENIAL = "[GOVERNANCE DENIED] Policy does not allow this call, and the tool did not run."
 _HOPELESS = ("BUDGET_EXCEEDED", "AGENT_FROZEN")
@@ -215,6 +217,8 @@ class Hearing:
         bench, tool = self.bench, self.tool
         if isinstance(tool, ServerSideTool):
             verdict = bench.policies.evaluate_name(tool.name)
+        elif len(encode(args)) > _LARGEST_ON_THE_LOOP:
+            verdict = await off_loop(partial(bench.policies.evaluate, tool.name, args))
         else:
             verdict = bench.policies.evaluate(tool.name, args)
         if self._hides_costs():

@@ -86,7 +86,9 @@ class Invocation:
 
     async def see_event(self, event: Event, context: InvocationContext) -> None:
         run = self.run
-        outline = run.digests.outline(event)
+        responses = event.get_function_responses()
+        results = [(response, run.digests.of(response.response)) for response in responses]
+        outline = run.digests.outline(event, results)
         if logger.isEnabledFor(logging.INFO):
             logger.info("run %s: %s from %r", run.name, _describe(event), event.author)
         if self.has_ended:
@@ -102,8 +104,7 @@ class Invocation:
             self.models.see_live(entry, event)
         else:
             self.models.see(event)
-        responses = event.get_function_responses()
-        self.tools.see(responses)
+        self.tools.see(results)
         if event.error_code:
             self.tools.see_error(event)
         if event.long_running_tool_ids:

@@ -1,7 +1,8 @@
 """ADK's messages, requests and events as values to commit to. See docs/format.md."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from google.adk.models.llm_request import LlmRequest
@@ -13,6 +14,9 @@ from loopgrid_otel.evidence.values import encode, expand_value, model_fields, ta
 
 LONG = 65_536
 """From this length, a text or blob in an outline is replaced by its digest."""
+
+Result = tuple[types.FunctionResponse, bytes]
+"""With the digest of its `response`."""
 
 _MAX_CACHED_LEAVES = 256
 _MAX_CACHED_VALUES = 64
@@ -61,9 +65,13 @@ class Digests:
             self._large[_ids(leaves)] = result, leaves
         return result
 
-    def outline(self, message: Any) -> bytes:
-        """A message in which each tool result, long text and long blob is its digest."""
-        return encode(message, self._expand_outline)
+    def outline(self, message: Any, results: Iterable[Result] = ()) -> bytes:
+        """A message in which each tool result, long text and long blob is its digest.
+
+        `results` are those of its tool results that have just been hashed.
+        """
+        known = {id(response): hashed for response, hashed in results}
+        return encode(message, partial(self._expand_outline, known))
 
     def request_outline(self, request: LlmRequest) -> bytes:
         config = model_fields(request.config) if request.config else {}
@@ -73,7 +81,7 @@ class Digests:
             config["labels"] = labels
         return self.outline({"config": config, "contents": request.contents})
 
-    def _expand_outline(self, value: Any) -> Any:
+    def _expand_outline(self, known: dict[int, bytes], value: Any) -> Any:
         expanded = _expand_message(value)
         kind = type(value)
         if kind is types.Part:
@@ -85,7 +93,7 @@ class Digests:
         else:
             return expanded
         if name:
-            expanded[name] = [tag("digest"), self.of(expanded[name])]
+            expanded[name] = [tag("digest"), known.get(id(value)) or self.of(expanded[name])]
         return expanded
 
 

@@ -14,6 +14,7 @@ from google.genai import types
 from loopgrid_otel.adk import gate
 from loopgrid_otel.adk.agents import Entry
 from loopgrid_otel.adk.governor import Judge
+from loopgrid_otel.adk.messages import Result
 from loopgrid_otel.adk.run import Run, clear_path, new_call_id
 from loopgrid_otel.adk.waiting_calls import WAITING, WaitingCall
 from loopgrid_otel.errors import LedgerError, RunBlockedError
@@ -190,12 +191,11 @@ class ToolCalls:
         self._run.commit_to_error(fact, error)
         self._run.emit(fact)
 
-    def see(self, responses: list[types.FunctionResponse]) -> None:
+    def see(self, results: list[Result]) -> None:
         """Compare what the model is told with what each call returned. Ids may repeat."""
         changed = []
-        for response in responses:
+        for response, told in results:
             if calls := self._reporting_as(response):
-                told = self._run.digests.of(response.response)
                 if same := [pair for pair in calls if pair[1] == told]:
                     self._unreported.remove(same[0])
                 else:

@@ -6,6 +6,7 @@ text, a second pass says where. Python's patterns run only there, and their repe
 
 import functools
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 import re2  # type: ignore[import-untyped]
@@ -30,6 +31,7 @@ PII_CATEGORIES = tuple(kind for kind in _DETECTORS if kind != SECRET)
 
 # Ends with a character that no candidate holds or looks past, so that none is split.
 _PIECE = re.compile(r".{1,512}[^\n\x1e,;]*+.?", re.DOTALL)
+_CHARACTERS_PER_TURN = 32_768
 _GATE_MEMORY_BYTES = 32 * 2**20
 _NOTHING: frozenset[str] = frozenset()
 
@@ -101,6 +103,10 @@ class Scanner:
                     if any(map(confirms, candidates.finditer(text, start, end))):
                         yield kind
                         pending = {i: each for i, each in pending.items() if each[0] != kind}
+            if start // _CHARACTERS_PER_TURN != end // _CHARACTERS_PER_TURN:
+                # RE2 lets go of the GIL too briefly for an event loop to get it, and so often
+                # that Python never steps in.
+                time.sleep(1e-6)
             start = end
 
 
