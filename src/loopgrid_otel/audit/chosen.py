@@ -108,14 +108,12 @@ class ChosenRuns:
 
     def _judge_cover(self, records: ByHash) -> None:
         """Step 11: each record is named by a statement, or leads up to one that is."""
-        uncovered = dict(records)
+        uncovered = [link for link in self._runs.tips if link not in self._unseen]
         for link in records.keys() & self._unseen.keys():
             del self._unseen[link]
-            while record := uncovered.pop(link, None):
-                link = record.fields.get("run_prev", "")
         # After a fault this would only repeat it, for every record before the bad one.
         if uncovered and not self._report.faults:
-            fields = list(uncovered.values())[-1].fields
+            fields = records[uncovered[0]].fields
             message = "the bundle's statement does not cover it, or the record after it is missing"
             self._report.add(Finding.at(fields, "uncovered", message))
 

@@ -31,13 +31,13 @@ class LastClaims:
     report: Report
     chains: set[str]
     """Those with a record that is filed with one of the runs."""
-    began_ns: int
-    """When the first of the runs did."""
+    start: Record
+    """The earliest of the runs' starts."""
 
     def judge(self, on_read: Callable[[int], None], *, may_count: bool) -> None:
         """Counting finds what was removed, and only reading finds a row put in its place."""
         source, report = self.source, self.report
-        if not source.has_every_chain:
+        if not (source.has_every_chain or source.was_written_here(self.start)):
             report.notes.append(NO_COVERAGE)
         elif may_count and isinstance(source, LedgerSource) and self._is_large_and_adds_up(source):
             report.notes.append(COUNTED)
@@ -62,7 +62,7 @@ class LastClaims:
 
     def _may_have_had_claim(self, last: Record) -> bool:
         """A chain that stops before the runs began is taken for a crash that came before them."""
-        is_since = last.chain in self.chains or last.time_ns >= self.began_ns
+        is_since = last.chain in self.chains or last.time_ns >= self.start.time_ns
         return is_since and "final" not in last.fields
 
     def _is_large_and_adds_up(self, source: LedgerSource) -> bool:

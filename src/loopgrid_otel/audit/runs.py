@@ -43,12 +43,14 @@ class RunJudge:
         self._archived = Archived(source, trust)
         self._chains: set[str] = set()
         self._chains_beside: set[str] = set()
-        self._starts: list[str] = []
+        self._first_start: Record | None = None
         self._counted: dict[str, int] = {}
         self.named_by: dict[str, str] = {}
         """For each hash that a bundle's statement names, the key that signed the statement."""
         self.running: set[str] = set()
         """The last hashes of passes that a statement or a live writer says are not over."""
+        self.tips: list[str] = []
+        """In the lane that was judged last, the hashes that no authentic record links to."""
 
     def judge(self, ref: str, lane: list[bytes]) -> ByHash:
         """Return the lane's authentic records."""
@@ -75,9 +77,9 @@ class RunJudge:
 
     def judge_last_claims(self, on_read: Callable[[int], None], *, may_count: bool) -> None:
         """Call it once, after the runs."""
-        if self._starts and not self._report.faults:
-            chains, began_ns = self._chains | self._chains_beside, min(map(int, self._starts))
-            claims = LastClaims(self._source, self._trust, self._report, chains, began_ns)
+        if self._first_start and not self._report.faults:
+            chains = self._chains | self._chains_beside
+            claims = LastClaims(self._source, self._trust, self._report, chains, self._first_start)
             claims.judge(on_read, may_count=may_count)
 
     def _authentic(self, lane: list[bytes]) -> ByHash:
@@ -91,23 +93,27 @@ class RunJudge:
                 self._report.add(Finding("altered", f"a record is altered or damaged: {error}"))
         named_by, revoked = self.named_by, self._trust.revoked
         vouched: dict[str | None, str] = {}
-        faults, signers = [], set()
-        for link, record in reversed(list(records.items())):
-            key = record.fields["key"]
+        faults, signers, tips = {}, set(), []
+        for link, record in reversed(records.items()):
+            key, voucher = record.fields["key"], vouched.pop(link, None)
             fault = None
-            if vouched.get(link) != key != named_by.get(link):
+            if voucher != key != named_by.get(link):
                 fault = fault_in(record, self._trust.keys)
             # A bundle's signer has done this check for us, and the bundle holds no chain.
             if not fault and key in revoked and not named_by and not self._still_counts(record):
                 fault = revoked_finding(record)
             if fault:
-                faults.append(fault)
-                del records[link]
-            else:
-                vouched[record.fields.get("run_prev")] = key
-                signers.add(key)
-        for fault in reversed(faults):
+                faults[link] = fault
+                continue
+            vouched[record.fields.get("run_prev")] = key
+            signers.add(key)
+            if voucher is None:
+                tips.append(link)
+        # A follower in another chain may have come later in this walk.
+        self.tips = [link for link in tips if link not in vouched]
+        for link, fault in reversed(faults.items()):
             self._report.add(fault)
+            del records[link]
         if not signers.issubset(self._report.keys):
             self._report.keys = sorted(signers.union(self._report.keys))
         return records
@@ -123,17 +129,19 @@ class RunJudge:
 
     def _judge_links(self, own: ByHash) -> None:
         """Step 9: one start, and every other record follows one that is here."""
-        starts = 0
-        for record in own.values():
+        starts, before = 0, next(iter(own))
+        for link, record in own.items():
             fields = record.fields
             if fields["kind"] == "run_started":
-                self._starts.append(fields["time"])
+                if not self._first_start or record.time_ns < self._first_start.time_ns:
+                    self._first_start = record
                 if (starts := starts + 1) == 2:
                     self._report.add(Finding.at(fields, "forked", "the run has two starts"))
-            elif fields.get("run_prev") not in own:
+            elif (named := fields.get("run_prev")) != before and named not in own:
                 message = "the run's record before this one is missing or altered"
                 cause = self._source.cause_of_loss
                 self._report.add(Finding.at(fields, "missing", message + cause))
+            before = link  # nearly always the one, and quicker to compare than to look up
 
     def _judge_ends(self, own: ByHash) -> None:
         """Step 10: each pass of the run has its end, in the chain where it began."""
