@@ -7,6 +7,7 @@ import pytest
 from loopgrid_otel import LoopGridSpanExporter
 from loopgrid_otel.delivery import core_turn
 from loopgrid_otel.delivery import exporter as exporting
+from loopgrid_otel.ledger.erasure import survey
 from tests.core_standin import DropConnection, Reply, Stall
 
 from .helpers import (
@@ -30,11 +31,12 @@ def is_type(event_type):
     return lambda request: request.json.get("event_type", "create") == event_type
 
 
-def time_out(monkeypatch):
-    """One pass, which gives up on the write that Core holds."""
+def time_out(stall, monkeypatch):
+    """Send until Core holds a write, and give up on that."""
     with monkeypatch.context() as patch:
         patch.setattr(exporting, "TIMEOUT_S", 1.0)
-        assert "did not answer" in LoopGridSpanExporter().drain(linger=False).problem
+        exporter = LoopGridSpanExporter()
+        wait_until(lambda: exporter.drain(linger=False).is_outage and stall.reached.wait(5))
 
 
 def assert_unforked_after(core, stall):
@@ -51,7 +53,7 @@ async def test_a_read_of_another_run_does_not_overtake_a_timed_out_write(core, m
     await refund(evidence, "case-1")
     await refund(evidence, "case-2")
     stall = core.inject(Stall(600), when=is_type(held))
-    time_out(monkeypatch)
+    time_out(stall, monkeypatch)
     await evidence.get_decision("case-2")
 
     assert_unforked_after(core, stall)
@@ -99,7 +101,7 @@ async def test_other_runs_wait_while_the_repeat_fails(core, monkeypatch, status)
     await refund(evidence, "case-1")
     await refund(evidence, "case-2")
     stall = core.inject(Stall(600))
-    time_out(monkeypatch)
+    time_out(stall, monkeypatch)
     core.inject(Reply(status), times=None, when=lambda request: b"case-1" in request.body)
 
     assert "Other runs wait" in deliver().problem
@@ -129,7 +131,7 @@ async def test_another_spelling_of_the_address_waits_for_the_repeat(core, monkey
     await refund(plugin())
     await refund(plugin(**other), "case-2")
     stall = core.inject(Stall(600))
-    time_out(monkeypatch)
+    time_out(stall, monkeypatch)
 
     elsewhere = LoopGridSpanExporter(**other)
     wait_until(lambda: "Other runs wait" in elsewhere.drain(linger=False).problem)
@@ -163,3 +165,13 @@ async def test_an_outage_at_another_address_does_not_stop_this_one_for_good(core
         assert failing.drain(linger=False).is_outage
 
     assert deliver().sent
+
+
+async def test_erasure_names_a_core_whose_first_reply_was_lost(core):
+    await refund(plugin())
+    core.inject(DropConnection())
+    outbox = (exporter := LoopGridSpanExporter()).outbox
+    exporter.drain(linger=False)
+
+    (found,) = survey(outbox.ledger, [outbox.ledger.find_run("case-1")])
+    assert found.sent_to == [outbox.destination]

@@ -179,7 +179,7 @@ class LoopGridSpanExporter(SpanExporter, Destination):
         return Pass(again_in_s if again_in_s <= MAX_PAUSE_S else None, worth_waiting, problem)
 
     def _send_run(self, lane: str, progress: Progress, errand: Errand) -> tuple[Progress, bool]:
-        after, is_whole, run = progress, True, None
+        after, is_whole, run, may_have_landed = progress, True, None, False
         try:
             records, pending = self.outbox.read_lane(lane)
             write = partial(self._write, errand, lane)
@@ -191,6 +191,9 @@ class LoopGridSpanExporter(SpanExporter, Destination):
             after = Progress(progress.receipt, progress.sent)
         except Refused as refusal:
             after = self._after_refusal(progress, refusal)
+        except Unavailable as failure:
+            may_have_landed = bool(failure.unanswered_s)  # `erase` says where a run has been
+            raise
         except (ValueError, KeyError):  # one run's bad record must not hold up the others
             damaged = Refused("A record of this run is damaged. Run: loopgrid-otel verify")
             after = self._after_refusal(progress, damaged)
@@ -200,7 +203,7 @@ class LoopGridSpanExporter(SpanExporter, Destination):
                 receipt=run.decision_id if run else after.receipt,
                 sent=max([after.sent, *acknowledged]),
             )
-            if after != progress or acknowledged:
+            if after != progress or acknowledged or may_have_landed:
                 self.outbox.update(lane, after, acknowledged)
         return after, is_whole
 
