@@ -124,7 +124,6 @@ def is_whole_as_bundle(records, statement, opened):
     excused = {(records[h]["chain"], records[h]["ref"]) for h in named if named[h] == "running"}
     excused |= {(r["dead_chain"], r["ref"]) for r in records.values() if "dead_chain" in r}
     has_lost = any(record.get("lost", "0") != "0" for record in records.values())
-    has_lost |= "doubt" in statement[-1]  # step 14
     return not has_lost and unended(records.values()).keys() <= excused  # step 10
 
 

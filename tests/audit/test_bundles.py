@@ -154,9 +154,7 @@ async def test_bundles_of_one_run_from_two_times_verify_together(ledger, evidenc
         verify(file, evidence.export, key=evidence.key)
 
 
-async def test_the_work_of_a_bundle_does_not_grow_with_the_ledger(ledger, file, monkeypatch):
-    monkeypatch.setattr("loopgrid_otel.audit.last_claims.MOST_ALWAYS_READ", 0)
-
+async def test_the_work_of_a_bundle_does_not_grow_with_the_ledger(ledger, file):
     def database_steps():
         steps, connect = [], SQLiteDatabase._connect
 
@@ -169,9 +167,6 @@ async def test_the_work_of_a_bundle_does_not_grow_with_the_ledger(ledger, file, 
             succeed("bundle", "case-2", "--open", "action", "-o", file)
         return len(steps)
 
-    await refund("one more")
     before = database_steps()
-    await refund("and another")
-    for_a_chain = database_steps() - before
     await refund(*(f"more-{number}" for number in range(30)))
-    assert 0 < database_steps() <= before + 2 * for_a_chain + 10
+    assert 0 < database_steps() <= before + 10

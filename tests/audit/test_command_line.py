@@ -146,7 +146,8 @@ def test_a_last_claim_dropped_from_an_export_shows_in_its_run(evidence, tmp_path
 
     assert verify(evidence.export, key=evidence.key, run=run)
     assert causes(verify(file, key=evidence.key, run=run)) == ["missing"]
-    assert causes(verify(file, key=evidence.key, run="case-3")) == ["claim_may_be_lost"]
+    other = verify(file, key=evidence.key, run="case-3")
+    assert (other.verdict, other.notes[0].cause) == ("valid", "invalid_source")
 
 
 async def refund_and_observe():

@@ -86,7 +86,6 @@ def test_a_stripped_export_is_an_earlier_collectors_file_and_a_checkpoint_expose
     spans, newest = Spans(evidence.export), stored()[-1].record.chain
     cut = spans.without(*(r for r in spans.records if r["loopgrid.chain"] == newest))
     assert not judged(cut.without(*cut.of_kind("coverage")))
-    assert not judged(cut.without(*cut.of_kind("coverage")), run="case-1")
     earlier = [row.record.sealed for row in stored() if row.record.chain != newest]
     left = [Record.from_attributes(each).sealed for each in cut.unmarked().records]
     assert sorted(left) == sorted(earlier)

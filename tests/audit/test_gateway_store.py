@@ -171,7 +171,6 @@ def test_a_ledger_dressed_as_a_gateways_excuses_nothing_by_the_key_in_its_folder
     shutil.copy(Home(home).key_file, store)
     for report in (verify(home=store), verify(home=store, run="stuck"), exported(store, tmp_path)):
         assert set(causes(report)) == {"no_end"}
-    assert causes(verify(home=store, run="done")) == ["claim_may_be_lost"]
 
 
 def test_with_a_real_gateway(ledger, tmp_path, monkeypatch):

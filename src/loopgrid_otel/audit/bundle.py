@@ -11,7 +11,7 @@ from loopgrid_otel.audit.disclosure import DISCLOSURES, Disclosure, list_digest
 from loopgrid_otel.audit.joined import Joined
 from loopgrid_otel.audit.listing import RunFilter, archived_around, newest_runs, timestamp
 from loopgrid_otel.audit.pool import Pool
-from loopgrid_otel.audit.report import LAST_CLAIM, Report
+from loopgrid_otel.audit.report import Report
 from loopgrid_otel.audit.runs import (
     ByHash,
     RunJudge,
@@ -21,7 +21,8 @@ from loopgrid_otel.audit.runs import (
     with_nested_runs,
 )
 from loopgrid_otel.audit.source import LedgerSource, Source, parsed
-from loopgrid_otel.audit.statements import DOUBT, sign_statement, write_records
+from loopgrid_otel.audit.statements import sign_statement, write_records
+from loopgrid_otel.audit.verifier import judge as judge_whole
 from loopgrid_otel.errors import ConfigurationError, UnknownRunError
 from loopgrid_otel.evidence.commitments import PREFIX
 from loopgrid_otel.evidence.heads import RUNNING, Head
@@ -51,7 +52,7 @@ class Request:
 
 @dataclass
 class Bundle:
-    """Chosen runs, judged and ready to be signed."""
+    """Chosen runs, judged and ready to be signed. Reads only those runs from the ledger."""
 
     ledger: Ledger
     report: Report = field(default_factory=lambda: Report("the chosen runs"))
@@ -77,6 +78,8 @@ class Bundle:
         require_unarchived(source, lanes, _PASS_THE_ARCHIVE)
         if not lanes:
             raise UnknownRunError("No run started in that time. List them with: loopgrid-otel runs")
+        if archives:  # only whole chains show that a file still has each run's last claim
+            self.report.faults += judge_whole(source, keys, on_read).faults
         trust = Trust.of(keys, source, self.report)
         source.screen(trust.keys, self.report, set(lanes))
         judge = RunJudge(source, trust, self.report)
@@ -86,7 +89,6 @@ class Bundle:
             own = in_order(ref, records)
             check_named_run(ref, named.get(ref, ref), own, source, self.report)
             self._add(own, records, judge.running)
-        judge.judge_last_claims(on_read, may_count=True)
         for record in signed_rotations(source, trust):
             self._heads.append(Head.of(record))
             self._sealed.append(record.sealed)
@@ -120,8 +122,6 @@ class Bundle:
         if self.report.faults:
             raise ValueError("Invalid evidence is never signed for.")
         stated = {**self._range, "opened": list_digest(self.disclosures)}
-        if any(finding.cause == LAST_CLAIM for finding in self.report.unfinished):
-            stated[DOUBT] = "true"
         statement = sign_statement("bundle", self._heads, signer, stated)
         resource = {BUNDLE_MARK: statement[0].chain}
         write_records(out, statement, resource)

@@ -29,7 +29,6 @@ CRASH_OR_CUT = (
     "loopgrid-otel acknowledge"
 )
 
-_NOT_COUNTED = ("untrusted_key", "revoked_key")
 _NOTABLE = frozenset((*RUN_OPENERS, "run_ended", "recording_gap", "coverage"))
 
 
@@ -38,7 +37,6 @@ class _Chain:
     id: str
     last: Record | None = None
     fault: Finding | None = None
-    is_linked: bool = False
     open_runs: dict[str, list[Fields]] = field(default_factory=dict)
     gaps: list[Fields] = field(default_factory=list)
 
@@ -59,20 +57,13 @@ class ChainJudge:
         """What a coverage statement notes of a head, and when it did."""
         self._covered_at: int | None = None
 
-    def judge(self) -> list[Finding]:
-        """Return the faults that may hide a record that counts: all but whole chains' keys."""
+    def judge(self) -> None:
         report, positions = self._report, self._source.last_positions()
         archived = self._archived
         for chain_id, seq in archived.hashes:  # a chain's last record is never archived
             positions[chain_id] = max(seq + 1, positions.get(chain_id, -1))
         chains = [self._walk(chain, last) for chain, last in sorted(positions.items())]
         self._check_archived()
-        losses = [
-            chain.fault
-            for chain in chains
-            if chain.fault and not (chain.is_linked and chain.fault.cause in _NOT_COUNTED)
-        ]
-        losses += self._absent.values()
         report.chains = len(chains)
         report.keys = sorted({chain.last.fields["key"] for chain in chains if chain.last})
         for chain in chains:
@@ -94,7 +85,6 @@ class ChainJudge:
         elif not self._source.is_home:
             message = "No signed statement says what this covers, so later claims may exist"
             report.notes.append(Finding("no_coverage", message))
-        return losses
 
     def _walk(self, chain_id: str, last: int) -> _Chain:
         """Steps 3 and 4: each link, then one signature that vouches for all before it."""
@@ -133,8 +123,7 @@ class ChainJudge:
                 break
         self._report.records += seq - skipped
         chain.fault = self._first_unauthentic(chain, previous, linked_from, seq - 1)
-        chain.is_linked = suspect is None and seq > last
-        if not chain.fault and not chain.is_linked:
+        if not chain.fault and (suspect is not None or seq <= last):
             chain.fault = self._diagnose(chain_id, seq, suspect)
         if not chain.fault and chain.last and chain.last.fields["key"] in self._revoked:
             chain.fault = self._past_revocation(chain.last)

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 
 from loopgrid_otel.audit.authenticity import Trust, revoked_finding
 from loopgrid_otel.audit.disclosure import Disclosure, list_digest
-from loopgrid_otel.audit.last_claims import NO_COVERAGE
 from loopgrid_otel.audit.listing import timestamp
 from loopgrid_otel.audit.pool import Pool
-from loopgrid_otel.audit.report import LAST_CLAIM, Finding, Report
+from loopgrid_otel.audit.report import Finding, Report
 from loopgrid_otel.audit.runs import ByHash, RunJudge, missing_run
-from loopgrid_otel.audit.statements import DOUBT, Statement, read_statement
+from loopgrid_otel.audit.statements import Statement, read_statement
 from loopgrid_otel.evidence.heads import RUNNING, Head
 from loopgrid_otel.evidence.record import Fields
 
+NO_COVERAGE = Finding(
+    "no_coverage", "Judged without its chains, so the loss of a last claim or resume may not show"
+)
 _RUNS_NAMED = 5
 
 
@@ -80,9 +82,6 @@ class ChosenRuns:
             self._unseen[head.hash] = head
             if head.note == RUNNING:
                 self._runs.running.add(head.hash)
-        if DOUBT in fields:
-            message = "The bundle's signer states that the ledger may have lost a claim for a run"
-            self._report.add(Finding(LAST_CLAIM, message))
         given = (each for bundle, each in self._pool.disclosures if bundle == chain)
         if list_digest(given) != fields.get("opened"):
             message = "the opened values are not those that the bundle's statement lists"

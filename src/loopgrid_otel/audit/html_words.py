@@ -32,7 +32,6 @@ CAUSES = {
     "empty": "No evidence was found.",
     "no_end": "The run has no signed end: it crashed, is still going on, or its end was removed.",
     "facts_lost": "Recording failed for a time, and some steps were lost.",
-    "claim_may_be_lost": "Other records are damaged or stop short, and a last step may be gone.",
 }
 
 FIELDS = {

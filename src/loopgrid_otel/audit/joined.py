@@ -56,10 +56,6 @@ class Joined(Source):
     def rotations(self) -> list[bytes]:
         return self._files.rotations() + self._ledger.rotations()
 
-    @property
-    def has_every_chain(self) -> bool:
-        return self.is_home or bool(self.archives)  # a file may have lost what a gateway had
-
     def was_written_here(self, record: Record) -> bool:
         return self._ledger.was_written_here(record)
 

@@ -62,11 +62,7 @@ class Pool(Source):
 
     @property
     def is_archives_alone(self) -> bool:
-        return bool(self.archives) and not (self.has_every_chain or self._archivings)
-
-    @property
-    def has_every_chain(self) -> bool:
-        return not self.exports <= self.archives.keys()
+        return bool(self.archives) and self.exports <= self.archives.keys() and not self._archivings
 
     def add(
         self,
@@ -117,13 +113,6 @@ class Pool(Source):
     def parse(self, sealed: bytes) -> Record:
         """Its shape was checked when it was added."""
         return Record(orjson.loads(sealed[:-SIGNATURE_BYTES]), sealed)
-
-    def lacks_record_after(self, record: Record) -> bool:
-        if not self.has_every_chain:
-            return False
-        sql = "SELECT min(seq) FROM copies WHERE chain = ? AND seq > ?"
-        (following,) = self._database.execute(sql, (record.chain, record.seq)).fetchone()
-        return following not in (None, record.seq + 1)
 
     def rotations(self) -> list[bytes]:
         return self._rotations

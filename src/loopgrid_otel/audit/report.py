@@ -11,9 +11,8 @@ Verdict = Literal["valid", "invalid", "incomplete"]
 EXIT_CODES: dict[Verdict, int] = {"valid": 0, "invalid": 1, "incomplete": 3}
 MAX_PROBLEMS = 100
 """Faults that are listed. One is enough for the verdict."""
-LAST_CLAIM = "claim_may_be_lost"
 
-_INCOMPLETE = ("no_end", "facts_lost", LAST_CLAIM)
+_INCOMPLETE = ("no_end", "facts_lost")
 _LONGEST_NAME = 256
 
 

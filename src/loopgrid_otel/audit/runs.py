@@ -2,13 +2,12 @@
 
 import heapq
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from hashlib import sha256
 
 from loopgrid_otel.audit.archived import Archived
 from loopgrid_otel.audit.authenticity import Trust, fault_in, revoked_finding
 from loopgrid_otel.audit.chains import CRASH_OR_CUT, gap_finding, open_finding
-from loopgrid_otel.audit.last_claims import LastClaims
 from loopgrid_otel.audit.report import Finding, Report
 from loopgrid_otel.audit.source import Source, parsed
 from loopgrid_otel.errors import SourceError
@@ -42,13 +41,13 @@ class RunJudge:
         self._report = report
         self._archived = Archived(source, trust)
         self._chains: set[str] = set()
-        self._chains_beside: set[str] = set()
-        self._first_start: Record | None = None
         self._counted: dict[str, int] = {}
         self.named_by: dict[str, str] = {}
         """For each hash that a bundle's statement names, the key that signed the statement."""
         self.running: set[str] = set()
         """The last hashes of passes that a statement or a live writer says are not over."""
+        self.broken: set[str | None] = set()
+        """The chains of an export that are known to have a fault."""
         self.tips: list[str] = []
         """In the lane that was judged last, the hashes that no authentic record links to."""
 
@@ -74,13 +73,6 @@ class RunJudge:
             if len(own) < len(records):
                 self._judge_later_chains(ref, records, own)
         return records
-
-    def judge_last_claims(self, on_read: Callable[[int], None], *, may_count: bool) -> None:
-        """Call it once, after the runs."""
-        if self._first_start and not self._report.faults:
-            chains = self._chains | self._chains_beside
-            claims = LastClaims(self._source, self._trust, self._report, chains, self._first_start)
-            claims.judge(on_read, may_count=may_count)
 
     def _authentic(self, lane: list[bytes]) -> ByHash:
         """Step 8. A signed record vouches for the one that it links to, if one key made both."""
@@ -133,8 +125,6 @@ class RunJudge:
         for link, record in own.items():
             fields = record.fields
             if fields["kind"] == "run_started":
-                if not self._first_start or record.time_ns < self._first_start.time_ns:
-                    self._first_start = record
                 if (starts := starts + 1) == 2:
                     self._report.add(Finding.at(fields, "forked", "the run has two starts"))
             elif (named := fields.get("run_prev")) != before and named not in own:
@@ -183,13 +173,14 @@ class RunJudge:
         """A chain's start is filed with the run that it was begun for, so a lost claim shows."""
         chains = {record.chain for record in own.values()}
         for record in lane.values():
-            self._chains_beside.add(record.chain)
             if record.chain not in chains and self._is_followed_by_gap(record):
                 message = "this record is missing, and it follows one that was made for the run"
                 self._report.add(Finding("missing", message, record.chain, record.seq + 1, ref))
 
     def _is_followed_by_gap(self, record: Record) -> bool:
         is_empty = self._source.lacks_record_after(record)
+        if record.chain in self.broken and "final" not in record.fields:
+            is_empty = not self._source.sealed_at(record.chain, record.seq + 1)
         return is_empty and not self._archived.covers(record.chain, record.seq + 1)
 
 

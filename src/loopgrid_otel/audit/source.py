@@ -65,11 +65,6 @@ class Source(ABC):
     def rotations(self) -> list[bytes]:
         return self.sealed_in_lane(KEY_LANE)
 
-    @property
-    def has_every_chain(self) -> bool:
-        """Whether a gap cannot be honest, as it is where spans lag or are sampled."""
-        return self.is_home
-
     def was_written_here(self, record: Record) -> bool:
         """Into this very ledger, and not sent to it."""
         return self.is_home
@@ -137,30 +132,14 @@ class LedgerSource(Source):
         return filter(None, (parsed(row[0]) for row in rows))
 
     def last_positions(self) -> dict[str, int]:
-        last = self.promised()
-        for chain, seq in self.ledger.last_positions().items():
-            if isinstance(chain, str) and isinstance(seq, int) and seq > last.get(chain, -1):
-                last[chain] = seq
-        return last
-
-    def promised(self) -> dict[str, int]:
-        """Positions that must be there, though no record names them. Ask before reading any."""
+        # Also read before the records. No later chain names these, so only this shows their loss.
         begun = self._run("SELECT chain FROM unnamed_chains")
         last = {chain: 0 for (chain,) in begun if isinstance(chain, str)}
         # What a live writer has announced must be there, so a cut tail is a missing record.
-        return last | {chain: seq for chain, seq in self.announced.items() if seq >= 0}
-
-    def ends_of_chains(self) -> tuple[int, list[Row]]:
-        """The number of rows, and each chain's first and last record, all at one moment."""
-        end = f"SELECT {self._sealed} FROM records WHERE chain = name ORDER BY seq"
-        rows = self._run(
-            # From each chain to the next through the index, where GROUP BY would read all of it.
-            "WITH RECURSIVE chains (name) AS (SELECT min(chain) FROM records UNION "
-            "SELECT (SELECT min(chain) FROM records WHERE chain > name) FROM chains) "
-            f"SELECT (SELECT count(*) FROM records), ({end} LIMIT 1), ({end} DESC LIMIT 1) "
-            "FROM chains WHERE name IS NOT NULL"
-        )
-        return rows[0][0] if rows else 0, [row[1:] for row in rows]
+        for chain, seq in (*self.ledger.last_positions().items(), *self.announced.items()):
+            if isinstance(chain, str) and isinstance(seq, int) and seq > last.get(chain, -1):
+                last[chain] = seq
+        return last
 
     def pages(self, chain: str, last: int) -> Iterator[list[Row]]:
         after = -1

@@ -18,8 +18,6 @@ from loopgrid_otel.otel.otlp_json import to_request
 
 STATEMENT_KINDS = ("coverage", "bundle", "checkpoint", "archive")
 """Each speaks of one file, and belongs in no store."""
-DOUBT = "doubt"
-"""In a bundle's statement: its signer could not rule out that a last claim was lost."""
 SPANS_PER_LINE = 50
 
 

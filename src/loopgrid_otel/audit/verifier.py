@@ -9,7 +9,7 @@ from loopgrid_otel.audit.archived import Archived
 from loopgrid_otel.audit.authenticity import Trust
 from loopgrid_otel.audit.chains import ChainJudge
 from loopgrid_otel.audit.checkpoints import Witness, compare_with_checkpoint, read_checkpoints
-from loopgrid_otel.audit.chosen import ChosenRuns
+from loopgrid_otel.audit.chosen import NO_COVERAGE, ChosenRuns
 from loopgrid_otel.audit.opening import Keys as Keys
 from loopgrid_otel.audit.opening import is_among, keys_for, open_source
 from loopgrid_otel.audit.pool import Pool
@@ -66,10 +66,7 @@ def verify(
                 "--checkpoint and --against compare whole chains, so they take a ledger or an "
                 "export, and no --run."
             )
-        if run is None:
-            report = judge(source, keys, on_read)
-        else:
-            report, _ = judge_runs(source, keys, run, on_read, may_count=False)
+        report = judge(source, keys, on_read) if run is None else judge_runs(source, keys, run)[0]
         trust = Trust.of(keys, source)
         known, archived = trust.keys, Archived(source, trust)
         for file in checkpoints:
@@ -111,17 +108,9 @@ def _is_checkpoints_alone(pool: Pool) -> bool:
 
 
 def judge_runs(
-    source: Source,
-    keys: TrustedKeys,
-    run_id: str,
-    on_read: Callable[[int], None] = lambda _: None,
-    *,
-    may_count: bool = True,
+    source: Source, keys: TrustedKeys, run_id: str
 ) -> tuple[Report, dict[str, list[Record]]]:
-    """Also returns the authentic records of each run, by its reference.
-
-    With `may_count`, the rest of a large ledger is read only if its rows do not add up.
-    """
+    """Also returns the authentic records of each run, by its reference."""
     report = Report(f"the run {run_id!r} alone, in {source.name}")
     trust = Trust.of(keys, source, report)
     refs = source.refs_of(run_id)
@@ -136,8 +125,10 @@ def judge_runs(
     else:
         source.screen(trust.keys, report, set(wanted))
         run_judge, screened = RunJudge(source, trust, report), with_nested_runs(source, refs)
+        if isinstance(source, Pool) and source.exports - source.archives.keys():
+            run_judge.broken = _broken_chains(source, trust, report)
         runs = {ref: in_order(ref, run_judge.judge(ref, lane)) for ref, lane in screened.items()}
-        run_judge.judge_last_claims(on_read, may_count=may_count)
+        report.notes.append(NO_COVERAGE)
     name = clear_text(run_id)
     for ref, records in runs.items():
         check_named_run(ref, name if ref in refs else ref, records, source, report)
@@ -145,6 +136,16 @@ def judge_runs(
         message = f"There is no evidence of this run here{source.cause_of_loss}"
         report.add(Finding("empty", message, run=name))
     return report, runs
+
+
+def _broken_chains(export: Pool, trust: Trust, report: Report) -> set[str | None]:
+    """An export is read whole in any case, and what it has lost may be a claim for the run."""
+    whole = Report("")
+    ChainJudge(export, trust, whole, lambda _: None).judge()
+    if whole.faults:
+        message = f"The export as a whole is invalid, so verify it too: {whole.faults[0]}"
+        report.notes.append(Finding("invalid_source", message))
+    return {fault.chain for fault in whole.faults}
 
 
 @contextmanager

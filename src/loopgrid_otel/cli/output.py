@@ -21,7 +21,7 @@ from loopgrid_otel.ledger.home import Home, drafted
 USAGE_ERROR = 2
 
 _LINES_PER_LIST = 20
-_UNCERTAIN = ("open", "acknowledged", "no_coverage", "counted", "archived", "quarantined")
+_UNCERTAIN = ("open", "acknowledged", "no_coverage", "archived", "quarantined")
 _MEANING = {
     "valid": "every record is authentic, and nothing is missing",
     "invalid": "this evidence must not be relied on",

@@ -189,8 +189,8 @@ def show(
     from loopgrid_otel.audit.verifier import judge_runs, opened
 
     check_report_file(html)
-    with progress("Reading") as advance, opened(sources, key, home, run, advance) as (source, keys):
-        report, found = judge_runs(source, keys, run, advance)
+    with progress("Reading the run"), opened(sources, key, home, run=run) as (source, keys):
+        report, found = judge_runs(source, keys, run)
     if not found:
         advice = "" if sources else " List them with: loopgrid-otel runs"
         raise UnknownRunError(f"No run has the id {run!r} in {source.name}.{advice}")

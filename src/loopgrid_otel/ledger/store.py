@@ -2,7 +2,6 @@
 
 import hmac
 import secrets
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, Self
 
 import ormsgpack
@@ -108,17 +107,6 @@ class Ledger:
     def last_positions(self) -> dict[str, int]:
         """Each chain's last number, all at one moment."""
         return dict(self.database.run("SELECT chain, max(seq) FROM records GROUP BY chain"))
-
-    def pages(self, chain: str, last: int) -> Iterator[list[tuple[Any, ...]]]:
-        """A chain up to `last`, in order, as unparsed rows of (sealed, lane, seq)."""
-        after = -1
-        while rows := self.database.run(
-            "SELECT sealed, lane, seq FROM records WHERE chain = ? AND seq > ? AND seq <= ? "
-            f"ORDER BY seq LIMIT {PAGE}",
-            (chain, after, last),
-        ):
-            yield rows
-            after = rows[-1][2]
 
     def sealed_at(self, chain: str, seq: int) -> bytes | None:
         rows = self.database.run(
