@@ -175,3 +175,18 @@ async def test_erasure_names_a_core_whose_first_reply_was_lost(core):
 
     (found,) = survey(outbox.ledger, [outbox.ledger.find_run("case-1")])
     assert found.sent_to == [outbox.destination]
+
+
+async def test_erasure_names_a_core_whose_first_write_outlived_its_sender(core):
+    evidence = plugin()
+    await refund(evidence, "case-1")
+    await refund(evidence, "case-2")
+    stall = core.inject(Stall(600))
+    with start("-m", "loopgrid_otel", "deliver") as sender:
+        assert stall.reached.wait(60)
+        sender.kill()
+    stall.release()
+
+    outbox = LoopGridSpanExporter().outbox
+    found = survey(outbox.ledger, map(outbox.ledger.find_run, ["case-1", "case-2"]))
+    assert [each.sent_to for each in found] == [[outbox.destination], []]

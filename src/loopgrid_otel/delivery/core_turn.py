@@ -12,7 +12,7 @@ from typing import NamedTuple
 import orjson
 
 from loopgrid_otel.delivery.pause import Pause
-from loopgrid_otel.ledger.store import Ledger
+from loopgrid_otel.ledger.store import WRITING_MARK, Ledger
 
 PAUSE_AFTER_KILL_S = 10.0
 """Counted from when the death is noticed."""
@@ -39,7 +39,7 @@ class Turn:
         self.doubt: Doubt | None = None
         """From before this turn. Clear it once its run has gone through."""
         self._ledger = ledger
-        self._mark = f"writing {workspace}"
+        self._mark = WRITING_MARK + workspace
         self._destination = destination
         self._unanswered = Pause(ledger, f"unanswered {workspace}")
         self._noted: Doubt | None = None

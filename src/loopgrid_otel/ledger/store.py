@@ -19,6 +19,8 @@ from loopgrid_otel.settings import Location, Route
 ERASED_TAG = "-" * 24
 """As long as a tag, so that it is written over the tag itself."""
 GATEWAY_MARK = "gateway"
+WRITING_MARK = "writing "
+"""Then a workspace. Its value is a JSON list that begins with a destination and a lane."""
 PAGE = 2000
 """Rows read at once, so that memory stays flat."""
 
