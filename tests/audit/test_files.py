@@ -8,6 +8,7 @@ import random
 import pytest
 
 from loopgrid_otel import ConfigurationError, SourceError, verify
+from loopgrid_otel.audit.statements import sign_statement
 from loopgrid_otel.evidence.record import Record
 from tests.audit.helpers import (
     MESSAGE,
@@ -15,6 +16,7 @@ from tests.audit.helpers import (
     causes,
     command,
     private_key,
+    refund,
     signed_again,
     sql,
     succeed,
@@ -77,6 +79,25 @@ def test_spans_without_a_statement_are_whole_chains_and_the_report_warns(evidenc
     rest = spans.without(*(r for r in spans.records if r.get("loopgrid.run") == "case-2"))
     assert causes(judged(rest)) == ["missing"]
     assert judged(rest, run="case-1")
+
+
+async def test_an_earlier_statement_is_not_taken_to_cover_later_records(
+    ledger, evidence, judged, tmp_path
+):
+    await refund("later")
+    succeed("export", "-o", tmp_path / "new")
+    spans = Spans(tmp_path / "new").unmarked()
+    assert "stated to" in judged(Spans(evidence.export)).scope
+    spans.records += Spans(evidence.export).of_kind("coverage")
+    report = judged(spans)
+    assert (report.verdict, [note.cause for note in report.notes]) == ("valid", ["no_coverage"])
+    assert "stated to" not in report.scope
+
+
+def test_a_statement_of_nothing_is_no_evidence(ledger, evidence, judged):
+    spans = Spans(evidence.export).unmarked()
+    spans.records = [sign_statement("coverage", [], private_key(ledger))[0].attributes()]
+    assert causes(judged(spans)) == ["empty"]
 
 
 def test_a_stripped_export_is_an_earlier_collectors_file_and_a_checkpoint_exposes_it(

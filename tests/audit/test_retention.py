@@ -52,7 +52,8 @@ def test_the_ledger_verifies_alone_and_with_its_archive(ledger, tmp_path, name):
     assert not records() and not file.stat().st_mode & 0o077
     alone, whole = verify(), verify(ledger, file)
     assert (alone.verdict, alone.runs) == ("valid", 0)
-    assert [str(file) in note.message for note in alone.notes] == [True]
+    assert [file.name in note.message for note in alone.notes] == [True]
+    assert str(file.parent) not in succeed("export").out
     assert (whole.verdict, whole.runs, whole.notes) == ("valid", 4, [])
     assert whole.records == before.records + 3
 
@@ -237,7 +238,7 @@ def test_commands_say_which_archive_they_need(ledger, tmp_path):
         (["bundle", "--since", "1d", *bundle], ["--archive", file]),
     ):
         refused = command(*needs)
-        assert refused.code == 2 and str(file) in refused.err
+        assert refused.code == 2 and f"the archive {file.name}" in refused.err
         succeed(*needs, *given)
     report = verify(tmp_path / "bundle", key=key_file(ledger, tmp_path))
     assert report and report.runs == 4
@@ -272,7 +273,7 @@ def test_checkpoints_copies_crashes_and_revocations(home, tmp_path):
     assert verify(against=whole_copy)
     for option in (["--checkpoint", checkpoint], ["--against", copy]):
         refused = command("verify", *option)
-        assert refused.code == 2 and str(file) in refused.err
+        assert refused.code == 2 and f"the archive {file.name}" in refused.err
         succeed("verify", home, file, *option)
     succeed("keys", "revoke", succeed("keys", "rotate", "--json").json["old"], "--now")
     succeed("checkpoint", "-o", checkpoint)

@@ -78,7 +78,7 @@ class Archived:
         )
         return SourceError(
             f"{what} a record that is now in an archive. As sources, give the ledger's folder, "
-            f"URL or export, and {file}"
+            f"URL or export, and the archive {file}"
         )
 
     def notes(self) -> list[Finding]:

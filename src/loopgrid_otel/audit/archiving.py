@@ -88,7 +88,7 @@ class Archiving:
             pool.add(read_spans(file), self.on_step)
             if faults := judge(pool, keys, self.on_step).faults:
                 raise LedgerError(f"{file} does not verify, so nothing is pruned. {faults[0]}")
-            clear = {"archive": name, "file": str(file), "before": timestamp(self.before_ns)}
+            clear = {"archive": name, "file": file.name, "before": timestamp(self.before_ns)}
             clear |= {"runs": str(self.runs), "near": ARCHIVE_LANE}
             facts = [Fact("records_archived", clear | page) for page in pages]
             Recorder(ledger, signer).store(facts, end_chains=True)

@@ -56,6 +56,8 @@ class ChainJudge:
         self._stated: dict[tuple[str, int], tuple[str, int]] = {}
         """What a coverage statement notes of a head, and when it did."""
         self._covered_at: int | None = None
+        self._covered: dict[str, int] = {}
+        """The last position of each chain that a coverage statement names, or is itself."""
 
     def judge(self) -> None:
         report, positions = self._report, self._source.last_positions()
@@ -80,10 +82,11 @@ class ChainJudge:
         if notes := archived.notes():
             report.notes += notes
             report.scope += ", apart from what was archived"
-        if self._covered_at is not None:
+        is_covered = all(last <= self._covered.get(each, -1) for each, last in positions.items())
+        if self._covered_at is not None and is_covered:
             report.scope += f", stated to be all that there was at {timestamp(self._covered_at)}"
         elif not self._source.is_home:
-            message = "No signed statement says what this covers, so later claims may exist"
+            message = "No signed statement covers all of this, so later claims may exist"
             report.notes.append(Finding("no_coverage", message))
 
     def _walk(self, chain_id: str, last: int) -> _Chain:
@@ -202,6 +205,8 @@ class ChainJudge:
             chain.gaps.append(fields)
         elif kind == "coverage":
             self._covered_at = max(int(fields["time"][:19]), self._covered_at or 0)
+            for head in (Head(chain.id, int(fields["seq"]), ""), *named_heads(fields)):
+                self._covered[head.chain] = max(head.seq, self._covered.get(head.chain, -1))
         for head in named_heads(fields):
             self._check_named(head, sealed)
             if kind == "chain_acknowledged":

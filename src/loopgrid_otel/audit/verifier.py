@@ -95,16 +95,20 @@ def judge(
         judge_archives(source, trust, report, on_read)
     else:
         ChainJudge(source, trust, report, on_read).judge()
+        is_empty = isinstance(source, Pool) and _has_only(source, "coverage")
     if (is_empty or not report.records) and not report.faults:
         report.add(Finding("empty", "There is no evidence here"))
     return report
 
 
 def _is_checkpoints_alone(pool: Pool) -> bool:
-    if pool.exports or pool.is_by_run or not (chains := pool.last_positions()):
-        return False
+    return not (pool.exports or pool.is_by_run) and _has_only(pool, "checkpoint")
+
+
+def _has_only(pool: Pool, statement: str) -> bool:
+    chains = pool.last_positions()
     starts = (parsed(pool.sealed_at(chain, 0)) for chain in chains)
-    return all(start and start.kind == "checkpoint" for start in starts)
+    return bool(chains) and all(start and start.kind == statement for start in starts)
 
 
 def judge_runs(
