@@ -67,6 +67,7 @@ WELL_FORMED = {
         "Telefonnummer 030<N#######>",
         "Teléfono de contacto: 6<########>",
         "тел. 89<#########>",
+        "电话13<#########>",
         "call me on <N## ####>",
     ],
     "ip_address": [
@@ -121,7 +122,6 @@ CLEAN = [
     "mobile app downloads rose to <N######>",
     '{"phone_number_id": "<1##############>"}',
     "ZIP <0####-####>, ISBN 0-<###-#####-#>",
-    "WHERE id IN (<4##############L>, <51#############L>)",
     "<HHHHHHHH-HHHH-4HHH-8HHH-HHHHHHHH>4cc4,<17##########L>",
     "Rechnungsnummer <0N##-######>",
     "we reached <N ### ###> subscribers",

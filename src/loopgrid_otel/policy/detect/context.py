@@ -85,10 +85,11 @@ _QUALIFIED_IDS = {word: topic for word, topic in _TOPICS.items() if topic is Top
     "national": Topic.SSN,
     "caller": Topic.PHONE,
 }
+_PERSONAL = (Topic.SSN, Topic.CARD, Topic.PHONE, Topic.CALLING)
 _SSN_ENDINGS = {"sec": ("soc", "social"), "card": ("security", "ss", "ssn")}
 
 # These may stand between a label and its number: "phone number is", "call me at".
-_LINKS = "number numbers num no nr is in was are security home work primary new de contacto"
+_LINKS = "number numbers num no nr is was are security home work primary new de contacto"
 _POINTERS = "at on to me us him her them"
 OWNERS = "my your his her our their"
 _LINK_WORDS, _POINTER_WORDS, _OWNER_WORDS = (
@@ -139,10 +140,12 @@ def label_gate(words: str) -> str:
     )
 
 
-def topic_of(name: str) -> Topic:
-    """That of the last word that has one, so a "phone case" is no phone."""
-    topics = (_TOPICS.get(word.lower()) for word in reversed(_TOKEN.findall(name)))
-    return next(filter(None, topics), Topic.NONE)
+def personal_word_in(name: str) -> str | None:
+    """The word by which a name speaks of personal data. A "card_id" is only an id."""
+    words = [word for word in _TOKEN.findall(name) if word.lower() in _TOPICS]
+    if words and _TOPICS[words[-1].lower()] is Topic.ID:
+        return name if _QUALIFIED_IDS.get(_TOKEN.findall(name)[0].lower()) in _PERSONAL else None
+    return next((word for word in words if _TOPICS[word.lower()] in _PERSONAL), None)
 
 
 def preceding(text: str, start: int) -> str:

@@ -28,6 +28,7 @@ _LOCAL_GATE = "|".join(
         r"\([0-9]{2,5}\)[-. ]?[0-9]{2}",
         r"(?:^|[^A-Za-z0-9.:-]|(?:^|[^0-9])[.:-])0[0-9]{1,4}[-. /](?:[-. ]?[0-9]){6}",
         label_gate(f"{PHONE_WORDS} {CALLING_WORDS} texted answering") + _SEVEN_DIGITS,
+        rf"(?i:{'|'.join(word for word in PHONE_WORDS.split() if not word.isascii())})[0-9]",
         rf'(?i:(?:{FREE_TEXT_KEYS})s?(?:[^a-z":]|"[^:])'
         rf"|(?:{'|'.join(OWNERS.split())})[^a-z]*number)[^\x1e]*{_SEVEN_DIGITS}",
         rf"{_SEVEN_DIGITS}[- (]{{1,2}}{_LINE_NAMES}",
@@ -87,7 +88,9 @@ def _is_international(match: re.Match[str]) -> bool:
             context = context_of(match)
             if len(groups) == 1 and context.labels(Topic.BUSINESS):
                 return False
-            return context.labels(Topic.PHONE) or not is_part_of_something_else(match)
+            return context.labels(Topic.PHONE, Topic.CALLING) or not is_part_of_something_else(
+                match
+            )
     return False
 
 

@@ -112,10 +112,9 @@ class _Walk:
         labels, width = (tables.labels_in(first), len(first)) if type(first) is list else ({}, 0)
         for item in items:
             if labels and type(item) is list and len(item) == width:
-                own = {} if tables.labels_itself(item) else labels
                 self._count(item)
                 for column, cell in enumerate(item):
-                    self.visit(cell, outer, name + own.get(column, ""), depth + 1)
+                    self.visit(cell, outer, name + labels.get(column, ""), depth + 1)
             else:
                 self.visit(item, outer, name, depth)
 
