@@ -3,9 +3,11 @@
 import atexit
 import multiprocessing.util
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import ClassVar, Protocol, TypeVar, cast
 
 EXIT_WAIT_S = 5.0
@@ -24,6 +26,8 @@ class Resident(Protocol):
 
 R = TypeVar("R", bound=Resident)
 
+stop_listeners: set[Callable[[], None]] = set()
+"""Called in a signal handler, so they must not wait for anything."""
 _residents: dict[Hashable, Resident] = {}
 _lock = threading.RLock()
 _hooked_pid = 0
@@ -50,6 +54,27 @@ def start_thread(target: Callable[[], None], name: str) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+class _AheadOfHost:
+    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
+        self._handler = handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        for listener in tuple(stop_listeners):
+            listener()
+        self._handler(number, frame)
+
+
+def hear_of_orderly_stop() -> None:
+    """After its own shutdown, uvicorn dies of the SIGTERM that began it, and so skips `atexit`.
+
+    A SIGTERM that the host does not handle is left alone.
+    """
+    handler = signal.getsignal(signal.SIGTERM)
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and callable(handler) and not isinstance(handler, _AheadOfHost):
+        signal.signal(signal.SIGTERM, _AheadOfHost(handler))
 
 
 def finish_all(deadline: float) -> None:

@@ -24,6 +24,7 @@ LINGER_S = 0.05
 """A fact that nobody waits for is stored within twice this time."""
 RETRY_S = 0.5
 _IDLE_S = 5.0
+_LONGEST_SHUTDOWN_S = 600.0
 
 T = TypeVar("T")
 
@@ -48,6 +49,7 @@ class Writer:
         """Likewise, with the seconds that it took, when it had facts to store."""
         self._signing_key = signing_key
         self.reset()
+        process.stop_listeners.add(self._wind_down)
 
     @classmethod
     def shared(cls, location: Location, signing_key: Path | Signer | None) -> "Writer":
@@ -63,6 +65,7 @@ class Writer:
         self._last_loop: asyncio.AbstractEventLoop | None = None
         self._observing = threading.Lock()
         self._is_running = False
+        self._stopping_until = 0.0
         self._start_lock = threading.RLock()
         self._work_lock = threading.RLock()
 
@@ -94,6 +97,8 @@ class Writer:
         It gives the result of `then`, which runs on the writer's thread after that, or raises
         `LedgerError`. Cancelling it loses nothing.
         """
+        if not self._recorder.has_chains:
+            process.hear_of_orderly_stop()
         waiter = Waiter()
         self._queue(_Job(waiter, then, end_chains))
         return waiter.future
@@ -118,6 +123,12 @@ class Writer:
             what = f"{held} facts are lost" if held else "The chain is left without its end"
             logger.error("%s at exit. %s", what, error)
         self._recorder.ledger.database.close()
+
+    def _wind_down(self) -> None:
+        """The process may now die at any moment, so keep a chain open only while a run is."""
+        self._stopping_until = time.monotonic() + _LONGEST_SHUTDOWN_S
+        if self._recorder.has_chains:
+            self._jobs.put(_Job(None, None))
 
     def _queue(self, job: _Job) -> None:
         self._jobs.put(job)
@@ -193,7 +204,8 @@ class Writer:
         waiters = [job.waiter for job in jobs if job.waiter]
         with self._work_lock:
             try:
-                self._store(any(job.end_chains for job in jobs))
+                is_stopping = time.monotonic() < self._stopping_until
+                self._store(is_stopping or any(job.end_chains for job in jobs))
             except LedgerError as error:
                 for waiter in waiters:
                     waiter.error = LedgerError(*error.args)
