@@ -1,7 +1,7 @@
 from decimal import Decimal
 
 import pytest
-from google.adk.agents import Agent, LoopAgent, RunConfig
+from google.adk.agents import Agent, LoopAgent, RunConfig, SequentialAgent
 from google.adk.agents.run_config import StreamingMode
 from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
@@ -129,10 +129,11 @@ async def test_a_stream_is_charged_once_and_no_plugin_hides_it(plugin_form):
     assert signed_cost() == ("evidence" in plugin_form)
 
 
-async def test_a_model_that_reports_no_counts_is_not_free(form):
+@pytest.mark.parametrize("counts", [None, {}, {"prompt_token_count": 0, "total_token_count": 0}])
+async def test_a_model_that_reports_no_counts_is_not_free(form, counts):
     price = {"input_per_million": 1000, "output_per_million": 1000}
     governance = GovernancePlugin([budget(2, model_prices={"*": price})])
-    desk = Desk(form, governance, reply(refund_of(), usage_metadata=None))
+    desk = Desk(form, governance, reply(refund_of(), usage_metadata=counts))
     await desk.run(message="abc" * 1200)  # 1,200 tokens, which each call is sent again
 
     assert codes(governance)[:2] == ["POLICY_ALLOW", "BUDGET_EXCEEDED"]
@@ -140,6 +141,36 @@ async def test_a_model_that_reports_no_counts_is_not_free(form):
     assert desk.ran == [25]
     if "evidence" in form:  # an estimate is no fact
         assert not any("cost_usd" in fields for fields in records())
+
+
+async def test_a_stream_without_counts_pays_for_its_request_once_and_for_each_part(form):
+    price = {"input_per_million": 1000, "output_per_million": 1000}
+    governance = GovernancePlugin([budget(9, model_prices={"*": price})])
+    stream = [reply(each, usage_metadata=None) for each in ("Hm.", refund_of(note="abc" * 2000))]
+    desk = Desk(
+        form, governance, stream, reply("Done.", usage_metadata=None), instruction="a" * 3000
+    )
+    await desk.run(run_config=RunConfig(streaming_mode=StreamingMode.SSE))
+
+    assert 3 < governance.decisions[0]["cumulative_cost"] < 3.3
+
+
+async def test_another_agents_canned_answer_costs_nothing():
+    governance = GovernancePlugin([budget(5)])
+
+    def both(refund):
+        greeter = Agent(name="greeter", before_agent_callback=lambda **_: types.ModelContent("Hi."))
+        clerk = Agent(
+            name="clerk",
+            model=Scripted(steps=[refund_of(), "Done."]),
+            tools=[refund],
+            before_tool_callback=governance.before_tool,
+        )
+        return SequentialAgent(name="both", sub_agents=[greeter, clerk])
+
+    desk = Desk("agent", governance, root=both)
+    await desk.run()
+    assert (desk.ran, governance.total_cost) == ([25], 1)
 
 
 async def test_a_count_that_comes_late_replaces_the_estimate(plugin_form):

@@ -51,6 +51,7 @@ class _ModelCall:
     request: weakref.ref[LlmRequest]
     """Weak, since each request holds the whole conversation."""
     cost: Decimal = Decimal(0)
+    has_counts: bool = False
 
 
 @dataclass
@@ -163,11 +164,12 @@ class GoverningPlugin(Governor):
         model = (request.model if request else None) or call.model
         cost = reported = await bench.meter.cost(model, llm_response)
         if cost is None:
-            is_first_answer = llm_response.content and not (call.cost or llm_response.partial)
-            if bench.policies.budget is None or not (request and is_first_answer):
+            is_answer = llm_response.content and not llm_response.partial
+            if bench.policies.budget is None or call.has_counts or not is_answer:
                 return
-            given = tokens_in_request(request)
-            cost = await bench.meter.estimate(model, given, llm_response.content)
+            given = tokens_in_request(request) if request and not call.cost else 0
+            cost = call.cost + await bench.meter.estimate(model, given, llm_response.content)
+        call.has_counts = reported is not None
         more, call.cost = cost - call.cost, cost  # each chunk's count includes the earlier
         bench.decisions.add_cost(more)
         spending.total += more  # until the ledger has answered

@@ -3,11 +3,9 @@
 import logging
 from decimal import Decimal
 from functools import partial
-from itertools import accumulate
 
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
-from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
@@ -66,9 +64,41 @@ def _tokens_in(content: types.Content | None) -> int:
     )
 
 
-def _is_from_a_model(context: InvocationContext, event: Event) -> bool:
-    is_answer = event.content and event.content.role == "model"
-    return bool(is_answer) and isinstance(author_of(context, event), LlmAgent)
+def _usage_of(response: LlmResponse) -> TokenUsage | None:
+    counts = response.usage_metadata
+    usage = counts and TokenUsage.from_counts(
+        prompt=counts.prompt_token_count,
+        tool_use_prompt=counts.tool_use_prompt_token_count,
+        cached=counts.cached_content_token_count,
+        cache_creation=getattr(response, "cache_creation_token_count", None),
+        candidates=counts.candidates_token_count,
+        thoughts=counts.thoughts_token_count,
+        total=counts.total_token_count,
+    )
+    # Some adapters report zeros where the server gave no counts.
+    return usage if usage and (usage.input or usage.output) else None
+
+
+def _unreported(context: InvocationContext, events: list[Event]) -> dict[str, int]:
+    """By id, the tokens given for each answer of this agent, if its model never reports any.
+
+    Another agent's event may be a callback's, and no model's.
+    """
+    name, instruction = (
+        getattr(context.agent, "name", ""),
+        getattr(context.agent, "instruction", ""),
+    )
+    if any(event.author == name and _usage_of(event) for event in events):
+        return {}
+    history = len(instruction) // _BYTES_PER_TOKEN if isinstance(instruction, str) else 0
+    given, was_answer = {}, False
+    for event in events:
+        if not event.content:
+            continue
+        if is_answer := event.author == name and event.content.role == "model":
+            given[event.id] = 0 if was_answer else history  # one stream can make several events
+        history, was_answer = history + _tokens_in(event.content), is_answer
+    return given
 
 
 class Meter:
@@ -92,16 +122,7 @@ class Meter:
 
     async def cost(self, model: str, response: LlmResponse) -> Decimal | None:
         """None is unknown."""
-        counts = response.usage_metadata
-        usage = counts and TokenUsage.from_counts(
-            prompt=counts.prompt_token_count,
-            tool_use_prompt=counts.tool_use_prompt_token_count,
-            cached=counts.cached_content_token_count,
-            cache_creation=getattr(response, "cache_creation_token_count", None),
-            candidates=counts.candidates_token_count,
-            thoughts=counts.thoughts_token_count,
-            total=counts.total_token_count,
-        )
+        usage = _usage_of(response)
         if not usage or not await self.can_price(model):
             return None
         return self._policies.model_cost(model, usage)
@@ -118,18 +139,16 @@ class Meter:
     async def uncounted(self, context: InvocationContext) -> dict[str, Decimal]:
         """By event id, the session's model calls that this process has not yet charged."""
         events = [event for event in context.session.events if not event.partial]
-        reporting = {event.author for event in events if event.usage_metadata}
-        history: list[int] = []
-        costs = {}
-        for position, event in enumerate(events):
+        unreported, costs = _unreported(context, events), {}
+        for event in events:
             if event.id in self._counted:
                 continue
-            if event.usage_metadata:
+            if (given := unreported.get(event.id)) is not None:
+                costs[event.id] = await self.estimate(
+                    model_of(context, event), given, event.content
+                )
+            elif event.usage_metadata:
                 costs[event.id] = await self.cost(model_of(context, event), event) or Decimal(0)
-            elif event.author not in reporting and _is_from_a_model(context, event):
-                history = history or [0, *accumulate(_tokens_in(each.content) for each in events)]
-                model = model_of(context, event)
-                costs[event.id] = await self.estimate(model, history[position], event.content)
         return costs
 
     def count(self, costs: dict[str, Decimal]) -> Decimal:
