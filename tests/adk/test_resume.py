@@ -8,6 +8,7 @@ from google.adk.agents import SequentialAgent
 from google.adk.apps.app import EventsCompactionConfig
 from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.auth import AuthConfig
+from google.adk.sessions import InMemorySessionService
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool
 
@@ -26,6 +27,7 @@ from tests.adk.helpers import (
     other,
     story,
 )
+from tests.audit.helpers import succeed
 from tests.support import BLOCKED, Scripted, call, python, records
 
 
@@ -79,14 +81,40 @@ async def test_a_resume_in_another_process(plugin, tmp_path, is_blocked):
     assert endings() == ["paused", "completed"]
 
 
-async def test_an_answer_sent_again_after_the_tool_ran_is_no_second_call(plugin):
+async def test_an_answer_sent_again_after_the_tool_ran_is_no_second_call(plugin, tmp_path):
     host = Host(careful(), plugin)
     session = await host.session()
     message = answer(asked(await host.run(session=session)), confirmed=True)
     for _ in range(2):
         await host.run(None, message, session=session)
     assert column("tool_result", "status") == ["awaiting_confirmation", "returned"]
-    assert len(records("run_resumed")) == 2
+    assert endings() == ["paused", "completed", "unchanged"]
+    assert [each["status"] for each in succeed("runs", "--json").json] == ["completed"]
+    succeed("show", records()[0]["run"], "--html", tmp_path / "page")
+    assert "<dd>Completed" in (tmp_path / "page").read_text()
+
+
+async def test_a_run_is_listed_by_its_last_pass_whichever_worker_took_it(home, plugin):
+    def ask(tool_context) -> dict:
+        """Ask first."""
+        if not tool_context.tool_confirmation:
+            tool_context.request_confirmation()
+        return {}
+
+    sessions = InMemorySessionService()
+    other_worker = LoopGridADKPlugin(signing_key=home / "signing-key.pem")
+    first, second = (
+        Host(agent("a", call("ask"), call("ask"), "Done.", tools=[ask]), each, sessions=sessions)
+        for each in (plugin, other_worker)
+    )
+    session = await first.session()
+    events = await first.run(session=session)
+    for host in (second, first):
+        events = await host.run(None, answer(asked(events), confirmed=True), session=session)
+
+    assert len(set(column("run_ended", "chain"))) == 2
+    assert endings() == ["paused", "paused", "completed"]
+    assert [each["status"] for each in succeed("runs", "--json").json] == ["completed"]
 
 
 async def test_an_answer_sent_again_while_the_tool_runs_is_flagged(plugin):

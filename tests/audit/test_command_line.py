@@ -182,3 +182,8 @@ def test_a_gateways_store_tells_of_its_quarantine_and_is_not_erased(ledger, evid
     report = verify(home=store)
     assert (report.verdict, report.records) == ("valid", len(stored()))
     assert "quarantined" not in [note.cause for note in report.notes]
+
+
+def test_a_run_id_in_place_of_a_file_is_told_apart(ledger):
+    refused = command("verify", "case-1")
+    assert refused.code == 2 and "use --run" in refused.err

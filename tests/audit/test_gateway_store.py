@@ -25,6 +25,7 @@ from tests.audit.helpers import (
     writer_in_a_tool,
 )
 from tests.audit.real_gateway import audit_through_a_gateway
+from tests.gateway.rig import serving
 from tests.support import stored
 
 MARK = "INSERT INTO marks VALUES ('gateway', x'31')"
@@ -171,6 +172,17 @@ def test_a_ledger_dressed_as_a_gateways_excuses_nothing_by_the_key_in_its_folder
     shutil.copy(Home(home).key_file, store)
     for report in (verify(home=store), verify(home=store, run="stuck"), exported(store, tmp_path)):
         assert set(causes(report)) == {"no_end"}
+
+
+def test_a_new_gateway_is_filled_with_all_that_was_recorded(ledger, tmp_path):
+    succeed("freeze")
+    key, store = key_file(ledger, tmp_path), tmp_path / "gateway"
+    with serving(store, None, key) as gateway:
+        replay = ("deliver", "--endpoint", gateway.url, "--replay")
+        assert "add --all" in succeed(*replay).out
+        succeed(*replay, "--all")
+    assert verify(store, key=key).records == verify().records
+    assert verify(store, key=key) and verify(against=store)
 
 
 def test_with_a_real_gateway(ledger, tmp_path, monkeypatch):

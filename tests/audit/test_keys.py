@@ -54,6 +54,23 @@ async def test_a_checkpoint_exposes_a_rollback(ledger, evidence, tmp_path):
         assert causes(verify(earlier, key=evidence.key, checkpoint=checkpoint)) == ["missing"]
 
 
+@pytest.mark.parametrize("name", ["checkpoint", "checkpoint.gz"])
+async def test_a_later_checkpoint_keeps_the_proof_of_a_rollback(ledger, tmp_path, name):
+    earlier = copy_of(ledger, tmp_path)
+    await refund("case-4")
+    for home in (ledger, earlier):
+        succeed("checkpoint", "-o", tmp_path / name, "--home", home)
+    assert causes(verify(home=earlier, checkpoint=tmp_path / name)) == ["missing"]
+    assert verify(checkpoint=tmp_path / name).scope.count("the checkpoint of") == 2
+
+
+def test_a_checkpoint_replaces_no_other_file(ledger, tmp_path):
+    succeed("export", "-o", file := tmp_path / "export")
+    before = file.read_bytes()
+    assert "is not a checkpoint" in command("checkpoint", "-o", file).err
+    assert file.read_bytes() == before
+
+
 def test_a_checkpoint_exposes_a_last_chain_deleted_without_a_trace(ledger, checkpoint):
     last_chain = stored()[-1].record.chain
     for table in ("records", "unnamed_chains"):
@@ -182,6 +199,15 @@ async def test_a_revocation_at_an_early_checkpoint_voids_only_what_came_after(le
     assert verify(run="case-1")
     assert command("bundle", "case-1").code == 0
     assert command("bundle", "doubtful").code == 1
+
+
+def test_a_revocation_takes_no_guess_among_several_checkpoints(ledger, checkpoint):
+    for _ in range(2):
+        succeed("checkpoint", "-o", checkpoint)
+    old = succeed("keys", "rotate", "--json").json["old"]
+    assert "holds 3" in command("keys", "revoke", old, "--checkpoint", checkpoint).err
+    checkpoint.write_text(checkpoint.read_text().splitlines()[1])
+    succeed("keys", "revoke", old, "--checkpoint", checkpoint)
 
 
 async def test_a_revoked_key_neither_signs_nor_is_trusted_again(thief, ledger, evidence):

@@ -238,7 +238,7 @@ def test_commands_say_which_archive_they_need(ledger, tmp_path):
         (["bundle", "--since", "1d", *bundle], ["--archive", file]),
     ):
         refused = command(*needs)
-        assert refused.code == 2 and f"the archive {file.name}" in refused.err
+        assert refused.code == 2 and str(file) in refused.err
         succeed(*needs, *given)
     report = verify(tmp_path / "bundle", key=key_file(ledger, tmp_path))
     assert report and report.runs == 4
@@ -276,7 +276,7 @@ def test_checkpoints_copies_crashes_and_revocations(home, tmp_path):
         assert refused.code == 2 and f"the archive {file.name}" in refused.err
         succeed("verify", home, file, *option)
     succeed("keys", "revoke", succeed("keys", "rotate", "--json").json["old"], "--now")
-    succeed("checkpoint", "-o", checkpoint)
+    succeed("checkpoint", "-o", checkpoint := tmp_path / "later")
     assert verify(checkpoint=checkpoint) and verify(home, file)
     assert verify(run=records("run_started")[0]["ref"])
     succeed("bundle", "--since", "1d", "--archive", file, "-o", tmp_path / "bundle")

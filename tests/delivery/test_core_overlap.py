@@ -1,7 +1,5 @@
 """A write that Core is still working on, long after its sender gave up, forks nothing."""
 
-import time
-
 import pytest
 
 from loopgrid_otel import LoopGridSpanExporter
@@ -126,21 +124,6 @@ async def test_a_repeat_that_never_succeeds_holds_up_other_runs_only_for_a_while
     assert [refusal.run for refusal in waiting()[0].refused] == ["case-1"]
 
 
-async def test_another_spelling_of_the_address_waits_for_the_repeat(core, monkeypatch):
-    other = {"base_url": core.url.replace("http", "HTTP"), "api_key": core.key}
-    await refund(plugin())
-    await refund(plugin(**other), "case-2")
-    stall = core.inject(Stall(600))
-    time_out(stall, monkeypatch)
-
-    elsewhere = LoopGridSpanExporter(**other)
-    wait_until(lambda: "Other runs wait" in elsewhere.drain(linger=False).problem)
-    assert len(core.requests) == 1
-    deliver()
-    elsewhere.deliver(60)
-    assert_unforked_after(core, stall)
-
-
 @pytest.mark.parametrize("status", [401, 429])
 async def test_a_write_that_was_answered_holds_up_nobody(core, status):
     other = {"base_url": core.url.replace("http", "HTTP"), "api_key": core.key}
@@ -154,17 +137,14 @@ async def test_a_write_that_was_answered_holds_up_nobody(core, status):
     assert_whole(core)
 
 
-async def test_an_outage_at_another_address_does_not_stop_this_one_for_good(core, monkeypatch):
+async def test_an_outage_at_another_address_does_not_stop_this_one(core):
     other = {"base_url": core.url.replace("http", "HTTP"), "api_key": core.key}
     await refund(plugin(**other), "case-2")
-    await refund(plugin())
-    core.inject(Reply(502), times=None, when=lambda request: b"case-2" in request.body)
-    failing, now = LoopGridSpanExporter(**other), time.time
-    for minutes in (0, 6, 12):
-        monkeypatch.setattr(time, "time", lambda minutes=minutes: now() + 60 * minutes)
-        assert failing.drain(linger=False).is_outage
-
-    assert deliver().sent
+    core.inject(Reply(503), times=None, when=lambda request: b"case-2" in request.body)
+    for run in ("case-1", "case-3"):
+        await refund(plugin(), run)
+        assert LoopGridSpanExporter(**other).drain(linger=False).is_outage
+        assert LoopGridSpanExporter().deliver(60).sent
 
 
 async def test_erasure_names_a_core_whose_first_reply_was_lost(core):

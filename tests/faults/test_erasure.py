@@ -103,3 +103,18 @@ async def test_a_run_that_is_going_on_is_refused():
 
     assert (results[0].returncode, "still going on" in results[0].stderr) == (2, True)
     assert records("content_erased") == []
+
+
+async def test_a_claim_after_erasure_is_recorded_and_keeps_nothing(home):
+    with CoreStandIn() as core:
+        plugin = LoopGridADKPlugin(base_url=core.url)
+        await Shop(plugin).run("case")
+        assert cli("erase", "--user", "user-1", "--yes").returncode == 0
+        await plugin.observe_outcome("case", {"iban": "THE-CUSTOMERS-IBAN"})
+        assert await plugin.get_decision("case")
+        await plugin.close()
+
+    assert "commit.outcome" in records("outcome_observed")[0]
+    assert not secrets_of("case")
+    assert b"THE-CUSTOMERS-IBAN" not in files(home) + b"".join(r.body for r in core.requests)
+    assert verify()

@@ -38,6 +38,7 @@ async def test_the_commands_reach_running_workers():
         assert json.loads(cli(command, "--json", check=True).stdout)["was_frozen"] == (
             command == "unfreeze"
         )
+        assert json.loads(cli("status", "--json").stdout)["frozen"] == (command == "freeze")
     for desk in desks:
         await desk.run()
 

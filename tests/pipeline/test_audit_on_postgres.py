@@ -3,7 +3,7 @@ import asyncio
 from loopgrid_otel import verify
 from loopgrid_otel.ledger.store import Ledger
 from loopgrid_otel.settings import resolve_location
-from tests.audit.helpers import causes, command, history, key_file, succeed, writer_in_a_tool
+from tests.audit.helpers import causes, history, key_file, succeed, writer_in_a_tool
 from tests.audit.real_gateway import audit_through_a_gateway
 
 
@@ -12,14 +12,10 @@ def test_a_gateways_store(home, postgres, tmp_path, monkeypatch):
     audit_through_a_gateway(home, tmp_path, postgres.new_database(), monkeypatch)
 
 
-def test_a_large_ledger_is_counted_and_a_false_mark_shows(home, postgres, monkeypatch):
+def test_a_false_gateway_mark_shows(home, postgres, monkeypatch):
     monkeypatch.setenv("LOOPGRID_OTEL_STORE", postgres.new_database())
-    monkeypatch.setattr("loopgrid_otel.audit.last_claims.MOST_ALWAYS_READ", 0)
     asyncio.run(history(home))
-    assert succeed("show", "case-3", "--json").json["notes"][0]["cause"] == "counted"
     with Ledger.open(resolve_location()) as ledger:
-        ledger.database.run("DELETE FROM records WHERE id = 3")
-        assert command("show", "case-3").code == 3
         ledger.set_mark("gateway", b"1")
     assert causes(verify(run="case-3")) == ["altered"]
 

@@ -247,3 +247,14 @@ async def test_an_async_observer_can_claim_while_the_model_is_slow():
     await Shop(plugin, before_model_callback=slow).run("case-1")
 
     assert kinds()[:2] == ["run_started", "fact_recorded"]
+
+
+async def test_a_forgotten_invocation_id_is_pointed_out_once(caplog):
+    shop = Shop(plugin := LoopGridADKPlugin())
+    await shop.run()
+    await shop.run(plugin.bind_run("taken", policy=ALLOWED))
+    assert "invocation_id" not in caplog.text
+    plugin.bind_run("forgotten", policy=BLOCKED)
+    await shop.run()
+    await shop.run()
+    assert caplog.text.count("pass the result of bind_run as invocation_id") == 1

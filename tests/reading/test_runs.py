@@ -5,11 +5,13 @@ import os
 import subprocess
 
 import pytest
+from google.adk.agents import Agent
 
+from loopgrid_otel import LoopGridADKPlugin
 from loopgrid_otel.audit import listing
 from loopgrid_otel.cli import reading
 from tests.audit.helpers import succeed
-from tests.support import BLOCKED, cli, records
+from tests.support import BLOCKED, Scripted, Shop, call, cli, records
 
 from .scenes import refund_run, team_run
 
@@ -62,6 +64,14 @@ def test_each_filter_picks_its_runs(five_runs, monkeypatch):
 
 def test_a_nested_run_counts_as_claimed_by_its_caller(five_runs):
     assert len(json.loads(run_command("--json", "--unclaimed"))) == 2
+
+
+async def test_a_handover_is_nothing_to_claim():
+    clerk = Agent(name="clerk", model=Scripted(steps=["Done."]))
+    steps = [call("transfer_to_agent", agent_name="clerk")]
+    await Shop(LoopGridADKPlugin(), steps=steps, sub_agents=[clerk]).run("handed-over")
+    assert records("tool_result")
+    assert (listed(), listed("--unclaimed")) == (["handed-over"], [])
 
 
 def test_the_table_says_when_it_is_cut_and_json_is_whole(five_runs, monkeypatch):

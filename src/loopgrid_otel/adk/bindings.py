@@ -1,6 +1,7 @@
 """The claims that a run starts with, and those that wait for their run."""
 
 import itertools
+import logging
 import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ MAX_IN_MEMORY = 1000
 """Older bindings move to the ledger. Forgetting one could let a blocked run go ahead."""
 
 ClaimValues = Mapping[str, Mapping[str, Any] | None]
+
+logger = logging.getLogger("loopgrid_otel")
 
 
 class Claims(NamedTuple):
@@ -75,9 +78,19 @@ class Bindings:
         # A run that never starts cannot be erased, so its claims must die with this key.
         self._spill_key = Fernet.generate_key()
         self.has_spilled = False
+        self._has_warned = False
 
     def __contains__(self, run_id: str) -> bool:
         return run_id in self._waiting
+
+    def warn_if_passed_over(self, run_id: str) -> None:
+        """ADK has named this run itself, so the application may have forgotten to pass its id."""
+        if self._waiting and run_id not in self._waiting and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "A run started without a bound id, so no claim or policy from bind_run holds in "
+                "it. If one should, pass the result of bind_run as invocation_id."
+            )
 
     def add(self, run_id: str, claims: Claims, writer: Writer | None) -> None:
         # A request that arrives twice is bound twice, and both of its runs must be held back.

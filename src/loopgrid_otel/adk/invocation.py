@@ -19,6 +19,7 @@ from loopgrid_otel.adk.side_tools import SideTools
 from loopgrid_otel.adk.tools import ToolCall, ToolCalls
 from loopgrid_otel.adk.waiting_calls import WaitingCall
 from loopgrid_otel.evidence.commitments import digest
+from loopgrid_otel.evidence.record import UNCHANGED
 from loopgrid_otel.ledger.fact import Fact
 
 ABORTED = "INVOCATION_ABORTED"
@@ -60,6 +61,7 @@ class Invocation:
         self._unanswered: set[str | None] = set()
         self._error_codes: dict[str, str] = {}
         """By branch: the error that nothing has followed there."""
+        self._has_spoken = False
         self._ends_on_tool_result = False
         self._was_answered_at_start = False
 
@@ -145,6 +147,9 @@ class Invocation:
             return "paused"
         if is_closed_early:
             return "abandoned"
+        is_resumed = self._start.fields["kind"] == "run_resumed"
+        if is_resumed and not (self._has_spoken or self.tools.last_result or self.models.turns):
+            return UNCHANGED
         if self._was_answered_at_start or self.agents.was_cut_short:
             return "cut_short"
         return "completed"
@@ -197,7 +202,7 @@ class Invocation:
             if code := clear_code(event.error_code):
                 codes[branch] = code
             self._error_codes = codes
-            self._ends_on_tool_result = bool(responses)
+            self._has_spoken, self._ends_on_tool_result = True, bool(responses)
         if event.content and event.is_final_response() and not event.error_code:
             self._answer = encode_message(event.content)
         if event.author == "model" and not self.agents.count and self.events.count == 1:

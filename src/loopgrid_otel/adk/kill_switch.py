@@ -51,7 +51,7 @@ class KillSwitch:
         joined = self._joined()
         self.was_on = (
             self._is_on_here
-            or (controls.is_frozen(ledger) if ledger else bool(joined and joined.is_frozen()))
+            or (ledger.is_frozen() if ledger else bool(joined and joined.is_frozen()))
             or (not (ledger and ledger.location == self._location) and self._own.is_frozen())
         )
         return self.was_on

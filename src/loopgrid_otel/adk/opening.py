@@ -45,9 +45,11 @@ async def look_up(setup: Setup, bindings: Bindings, context: InvocationContext) 
     is_known = any(event.invocation_id == run_id for event in reversed(session.events))
     is_new = not is_known and not (config and config.get_session_config)
     # The usual run needs nothing from the ledger, and so does not wait for it.
-    is_usual = is_new and _MINTED_BY_ADK.fullmatch(run_id) and not bindings.has_spilled
-    if is_usual and writer.is_working:
-        return Earlier(bindings.take(run_id))
+    if is_new and _MINTED_BY_ADK.fullmatch(run_id):
+        if not calling_tool(setup):
+            bindings.warn_if_passed_over(run_id)
+        if writer.is_working and not bindings.has_spilled:
+            return Earlier(bindings.take(run_id))
 
     taken: Claims | None = None
 

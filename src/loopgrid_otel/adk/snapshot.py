@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from loopgrid_otel.adk.invocation import Invocation
+from loopgrid_otel.audit.passes import status_of
 from loopgrid_otel.errors import UnknownRunError
 from loopgrid_otel.evidence.record import Fields
 from loopgrid_otel.ledger.store import Ledger, RunRow
@@ -32,10 +33,11 @@ def snapshot(
 ) -> LoopGridADKRunSnapshot | None:
     with Ledger.open(location) as ledger:
         row = _find(ledger, run_id)
-        records = [stored.record.fields for stored in ledger.lane(row.ref)] if row else []
+        stored = [each.record for each in ledger.lane(row.ref)] if row else []
         decision = _decision_id(ledger, row)
     if not row and not still_open:
         return None
+    records = [record.fields for record in stored]
     ends = [fields for fields in records if fields["kind"] == "run_ended"]
     results = [fields for fields in records if fields["kind"] == "tool_result"]
     latest_result = still_open[-1].tools.last_result if still_open else None
@@ -47,7 +49,7 @@ def snapshot(
         event_count=_total(ends, "events", "chunks")
         + sum(each.events.count + each.chunks.count for each in still_open),
         framework_completed=bool(ends and not still_open)
-        and ends[-1]["status"] not in ("failed", "cancelled"),
+        and status_of(stored) not in ("failed", "cancelled"),
         final_agent_result_sha256=_last(ends, "commit.answer"),
         last_tool_result_sha256=latest_result or _last(results, "commit.result"),
     )

@@ -10,13 +10,12 @@ from loopgrid_otel.audit.authenticity import Trust, signed_rotations
 from loopgrid_otel.audit.disclosure import DISCLOSURES, Disclosure, list_digest
 from loopgrid_otel.audit.joined import Joined
 from loopgrid_otel.audit.listing import RunFilter, archived_around, newest_runs, timestamp
+from loopgrid_otel.audit.passes import ByHash, in_order
 from loopgrid_otel.audit.pool import Pool
 from loopgrid_otel.audit.report import Report
 from loopgrid_otel.audit.runs import (
-    ByHash,
     RunJudge,
     check_named_run,
-    in_order,
     require_unarchived,
     with_nested_runs,
 )

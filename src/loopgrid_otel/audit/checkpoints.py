@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,12 +24,22 @@ from loopgrid_otel.errors import SourceError
 from loopgrid_otel.evidence.heads import named_heads
 from loopgrid_otel.evidence.keys import Signer, TrustedKeys
 from loopgrid_otel.evidence.record import MalformedRecord, Record
+from loopgrid_otel.otel.otlp_json import FoundSpan
 
 
 def write_checkpoint(report: Report, signer: Signer, out: BinaryIO) -> None:
     """Sign the heads at which the report found each chain."""
     heads = [head._replace(note="") for head in report.heads.values()]
     write_records(out, sign_statement("checkpoint", heads, signer), {})
+
+
+def copy_checkpoints(path: Path, keys: TrustedKeys, out: BinaryIO) -> None:
+    """A new checkpoint must not replace an earlier one, which may be what proves a rollback."""
+    read_checkpoints(path, keys)
+    spans = (span for span in read_spans(path) if isinstance(span, FoundSpan))
+    records = (Record.from_attributes(span.attributes) for span in spans)
+    for _, checkpoint in groupby(records, lambda record: record.chain):  # each on its own lines
+        write_records(out, checkpoint, {})
 
 
 def read_checkpoints(path: Path, keys: TrustedKeys) -> list[Statement]:

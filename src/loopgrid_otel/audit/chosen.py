@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from loopgrid_otel.audit.authenticity import Trust, revoked_finding
 from loopgrid_otel.audit.disclosure import Disclosure, list_digest
 from loopgrid_otel.audit.listing import timestamp
+from loopgrid_otel.audit.passes import ByHash
 from loopgrid_otel.audit.pool import Pool
 from loopgrid_otel.audit.report import Finding, Report
-from loopgrid_otel.audit.runs import ByHash, RunJudge, missing_run
+from loopgrid_otel.audit.runs import RunJudge, missing_run
 from loopgrid_otel.audit.statements import Statement, read_statement
 from loopgrid_otel.evidence.heads import RUNNING, Head
 from loopgrid_otel.evidence.record import Fields

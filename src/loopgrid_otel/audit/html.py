@@ -13,9 +13,10 @@ import jinja2
 
 from loopgrid_otel.audit import html_timeline, html_words
 from loopgrid_otel.audit.listing import timestamp
+from loopgrid_otel.audit.passes import status_of
 from loopgrid_otel.audit.report import Finding, Opened, Report
 from loopgrid_otel.evidence.commitments import PREFIX
-from loopgrid_otel.evidence.record import RUN_OPENERS, Fields, Record
+from loopgrid_otel.evidence.record import Fields, Record
 from loopgrid_otel.otel.spans import cost_usd, is_failure
 
 
@@ -47,10 +48,10 @@ def render(run_id: str, report: Report, runs: Mapping[str, Sequence[Record]]) ->
         report=report,
         problems=_by_cause(report.faults + report.unfinished),
         is_open=report.verdict == "valid"
-        and any(_ending(run) == "no_end" for run in runs.values()),
+        and any(status_of(run) in ("no_end", "acknowledged") for run in runs.values()),
         first=steps[0] if steps else {},
         runs_with_id=len(own),
-        endings=list(dict.fromkeys(map(_ending, own))),
+        endings=list(dict.fromkeys(map(status_of, own))),
         agents=list(dict.fromkeys(step["agent"] for step in steps if "agent" in step)),
         axis=axis,
         rows=list(html_timeline.rows(runs, axis)),
@@ -99,12 +100,6 @@ def _money(amount: Decimal) -> str:
 
 def _by_cause(findings: list[Finding]) -> list[str]:
     return list(dict.fromkeys(html_words.CAUSES.get(f.cause, f.message) for f in findings))
-
-
-def _ending(run: Sequence[Record]) -> str:
-    ends = (r for r in reversed(run) if r.kind in (*RUN_OPENERS, "run_ended"))
-    last = next(ends, None)
-    return last.fields.get("status", "no_end") if last else "no_end"
 
 
 def _tool_calls(steps: list[Fields]) -> list[Fields]:

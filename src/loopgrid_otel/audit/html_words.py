@@ -87,6 +87,7 @@ _STATUSES = {
     "auto_allowed": "allowed",
     "human_approval_required": "needs a person's approval",
     "confirm": "needs a person's approval",
+    "unchanged": "there was nothing left to do",
     "would_deny": "would be denied, but not enforced",
 }
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from loopgrid_otel.audit.passes import in_order, status_of
 from loopgrid_otel.errors import ConfigurationError
-from loopgrid_otel.evidence.record import RUN_OPENERS, Fields, Record, clear_text
+from loopgrid_otel.evidence.record import Fields, Record, clear_text
 from loopgrid_otel.evidence.standing import Standing
 from loopgrid_otel.ledger.store import Ledger
 from loopgrid_otel.otel.spans import cost_usd
@@ -26,6 +27,7 @@ _REF_SLACK_US = 600 * 10**6
 _AGO = re.compile(r"([0-9]{1,5})\s*([smhdw])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_STEERING_TOOLS = ("transfer_to_agent", "exit_loop")
 _TOOL_DID_NOT_RUN = ("awaiting_confirmation", "awaiting_auth", "answered_by_callback", "rejected")
 
 
@@ -136,11 +138,9 @@ def _records(ledger: Ledger, ref: str) -> list[Record]:
 
 
 def _ordered(records: list[Record]) -> list[Record]:
-    # A gateway stores records as they arrive. Numbers order a chain, whatever its clock did.
-    began: dict[str, int] = {}
-    for record in sorted(records, key=lambda record: record.seq):
-        began.setdefault(record.chain, 0 if record.kind == "run_started" else record.time_ns)
-    return sorted(records, key=lambda record: (began[record.chain], record.seq))
+    # A gateway stores records as they arrive, and a clock may be set back. Links do not lie.
+    by_hash = {record.hash: record for record in records}
+    return in_order(records[0].fields["ref"], by_hash) if records else []
 
 
 def _matches(summary: RunSummary, started_ns: int, wanted: RunFilter) -> bool:
@@ -169,16 +169,10 @@ def _is_unclaimed(ledger: Ledger, summary: RunSummary) -> bool:
 
 
 def _summary(records: list[Record], running: dict[str, int]) -> RunSummary:
-    status, standing, verdicts = "no_end", Standing(), []
+    standing, verdicts = Standing(), []
     for record in records:
         fields, said = record.fields, record.fields.get("status", "")
-        if record.kind in RUN_OPENERS:
-            status = "running" if record.chain in running else "no_end"
-        elif record.kind == "run_ended":
-            status = said
-        elif record.kind == "run_acknowledged":
-            status = "acknowledged"
-        elif record.kind == "tool_denied":
+        if record.kind == "tool_denied":
             verdicts.append(said)
         elif record.kind in ("policy_evaluated", "human_reviewed"):
             verdicts.append(said)
@@ -191,21 +185,23 @@ def _summary(records: list[Record], running: dict[str, int]) -> RunSummary:
         ref=first["ref"],
         started=timestamp(records[0].time_ns),
         agent=first.get("agent", ""),
-        status=status,
+        status=status_of(records, running),
         policy=standing.review or standing.verdict,
         agents=_distinct([record.fields.get("agent") for record in records]),
         tools=_distinct([record.fields.get("tool") for record in records]),
         verdicts=_distinct([*verdicts]),
         cost_usd=f"{sum(costs):f}" if costs else None,
         records=len(records),
-        has_tool_result=any(
-            record.kind == "tool_result" and record.fields.get("status") not in _TOOL_DID_NOT_RUN
-            for record in records
-        ),
+        has_tool_result=any(_may_have_acted(record.fields) for record in records),
         has_execution_claim="tool_executed" in kinds,
         has_outcome="outcome_observed" in kinds,
         parent_ref=first.get("parent_ref"),
     )
+
+
+def _may_have_acted(fields: Fields) -> bool:
+    has_run = fields["kind"] == "tool_result" and fields.get("status") not in _TOOL_DID_NOT_RUN
+    return has_run and fields.get("tool") not in _STEERING_TOOLS
 
 
 def _after(standing: Standing, fields: Fields) -> Standing:

@@ -11,7 +11,7 @@ from loopgrid_otel.audit.files import read_spans
 from loopgrid_otel.audit.joined import Joined
 from loopgrid_otel.audit.pool import Pool
 from loopgrid_otel.audit.source import LedgerSource, Source
-from loopgrid_otel.errors import ConfigurationError
+from loopgrid_otel.errors import ConfigurationError, SourceError
 from loopgrid_otel.evidence.keys import Keyring, parse_keyring
 from loopgrid_otel.ledger.home import Home, read_keyring, read_private_key
 from loopgrid_otel.ledger.store import Ledger
@@ -61,6 +61,8 @@ def keys_for(names: Sequence[PathLike], key: Keys, home: PathLike | None) -> Key
         return Keyring.joined(map(_keyring, given))
     own = (resolve_location(home), Location(resolve_home(home)))
     if names and not any(_as_ledger(name, home) in own for name in names):
+        if (first := str(names[0])) != "-" and "://" not in first and not Path(first).exists():
+            raise SourceError(f"There is no file or folder {first}. To name a run, use --run.")
         raise ConfigurationError(
             "Evidence from outside this home needs the signer's public key: pass --key FILE. "
             "Its owner prints it with: loopgrid-otel keys public"

@@ -1,6 +1,5 @@
 """Judges runs one by one, without the chains around them. Steps are those of docs/format.md."""
 
-import heapq
 import time
 from collections.abc import Iterable
 from hashlib import sha256
@@ -8,12 +7,11 @@ from hashlib import sha256
 from loopgrid_otel.audit.archived import Archived
 from loopgrid_otel.audit.authenticity import Trust, fault_in, revoked_finding
 from loopgrid_otel.audit.chains import CRASH_OR_CUT, gap_finding, open_finding
+from loopgrid_otel.audit.passes import ByHash
 from loopgrid_otel.audit.report import Finding, Report
 from loopgrid_otel.audit.source import Source, parsed
 from loopgrid_otel.errors import SourceError
 from loopgrid_otel.evidence.record import PASSES_BEGUN, MalformedRecord, Record
-
-ByHash = dict[str, Record]
 
 
 def with_nested_runs(source: Source, refs: Iterable[str]) -> dict[str, list[bytes]]:
@@ -197,23 +195,6 @@ def check_named_run(
 def missing_run(ref: str, source: Source) -> Finding:
     message = f"no authentic record of this run is here{source.cause_of_loss}"
     return Finding("missing", message, run=ref)
-
-
-def in_order(ref: str, lane: ByHash) -> list[Record]:
-    """The run's own records, each after the one that it links to."""
-    records = {link: record for link, record in lane.items() if record.fields.get("ref") == ref}
-    after: dict[str | None, list[tuple[int, str]]] = {}
-    for link, record in records.items():
-        before = record.fields.get("run_prev")
-        after.setdefault(before if before in records else None, []).append((record.time_ns, link))
-    ready = sorted(after.get(None, ()))
-    ordered = []
-    while ready:
-        _, link = heapq.heappop(ready)
-        ordered.append(records[link])
-        for follower in after.get(link, ()):
-            heapq.heappush(ready, follower)
-    return ordered
 
 
 def _child_of(sealed: bytes) -> str | None:

@@ -12,12 +12,12 @@ from loopgrid_otel.audit.checkpoints import Witness, compare_with_checkpoint, re
 from loopgrid_otel.audit.chosen import NO_COVERAGE, ChosenRuns
 from loopgrid_otel.audit.opening import Keys as Keys
 from loopgrid_otel.audit.opening import is_among, keys_for, open_source
+from loopgrid_otel.audit.passes import in_order
 from loopgrid_otel.audit.pool import Pool
 from loopgrid_otel.audit.report import Finding, Report
 from loopgrid_otel.audit.runs import (
     RunJudge,
     check_named_run,
-    in_order,
     require_unarchived,
     with_nested_runs,
 )

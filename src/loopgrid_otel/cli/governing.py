@@ -73,13 +73,13 @@ def _switch(home: Path | None, signing_key: Path | None, *, frozen: bool, as_jso
     with open_ledger(home) as ledger:
         if ledger.is_gateway():
             raise ConfigurationError("This ledger is a gateway's. Name the one that agents use.")
-        was_frozen = controls.is_frozen(ledger)
+        was_frozen = ledger.is_frozen()
         record = partial(controls.record_alone, ledger, resolve_signing_key(signing_key))
         try:
             if frozen or was_frozen:
                 controls.switch(ledger, frozen=frozen, record=record)
         except LedgerError:
-            if controls.is_frozen(ledger):
+            if ledger.is_frozen():
                 warn("Agents are frozen, but this command could not be recorded.")
             raise
         name = ledger.database.name
@@ -87,6 +87,7 @@ def _switch(home: Path | None, signing_key: Path | None, *, frozen: bool, as_jso
         say_json({"frozen": frozen, "was_frozen": was_frozen, "ledger": name})
     elif frozen:
         say(f"Frozen: GovernancePlugin denies every tool call on the ledger in {name}.")
+        say("An agent without GovernancePlugin is not stopped.")
     else:
         say(f"{'Unfrozen' if was_frozen else 'Not frozen'}: the ledger in {name}.")
 

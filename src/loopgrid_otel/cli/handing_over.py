@@ -8,8 +8,9 @@ from pathlib import Path
 import click
 
 from loopgrid_otel.audit import export as exporting
+from loopgrid_otel.audit.authenticity import Trust
 from loopgrid_otel.audit.bundle import Bundle, Request
-from loopgrid_otel.audit.checkpoints import write_checkpoint
+from loopgrid_otel.audit.checkpoints import copy_checkpoints, write_checkpoint
 from loopgrid_otel.audit.files import read_spans
 from loopgrid_otel.audit.listing import parse_time
 from loopgrid_otel.audit.opening import own_keys
@@ -140,14 +141,18 @@ def checkpoint(output: Path | None, home: Path | None, signing_key: Path | None)
     """Verify the ledger, and print a signed statement of where each chain stands.
 
     Keep it where this host cannot change it. Later, verify --checkpoint FILE exposes a rollback,
-    a deleted chain or a rewritten history, even by the key's holder.
+    a deleted chain or a rewritten history, even by the key's holder. --output adds to the
+    checkpoints in FILE.
     """
     with open_ledger(home) as ledger:
         signer = statement_signer(ledger, signing_key)
+        source, keys = LedgerSource(ledger), own_keys(ledger.home)
         with progress("Verifying") as advance:
-            report = judge(LedgerSource(ledger), own_keys(ledger.home), advance)
+            report = judge(source, keys, advance)
         stop_if_invalid(report, "The ledger is invalid, so no checkpoint is signed.")
         with output_to(output, ledger.home) as out:
+            if output and output.is_file() and output.stat().st_size:
+                copy_checkpoints(output, Trust.of(keys, source).keys, out)
             write_checkpoint(report, signer, out)
     _warn_if_incomplete(report)
 

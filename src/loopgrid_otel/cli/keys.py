@@ -133,7 +133,13 @@ def revoke(name: str, checkpoint: Path | None, now: bool, home: Path | None, as_
         if name == signing:
             raise ConfigurationError("This key signs now. First run: loopgrid-otel keys rotate")
         if checkpoint:
-            heads = [head for each in read_checkpoints(checkpoint, known) for head in each.heads]
+            chosen, *others = read_checkpoints(checkpoint, known)
+            if others:  # a later one may cover what a thief has signed
+                raise ConfigurationError(
+                    f"{checkpoint} holds {len(others) + 1} checkpoints, oldest first. Copy the "
+                    "lines of the last one that you trust to a file of its own, and name that."
+                )
+            heads = chosen.heads
         else:
             if name in rotation.running_keys(source):
                 raise ConfigurationError(

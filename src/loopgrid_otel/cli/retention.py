@@ -85,9 +85,9 @@ def backup(folder: Path, with_key: bool, home: Path | None, as_json: bool) -> No
     if as_json:
         facts = {"records": report.records, "verdict": report.verdict, "has_key": with_key}
         return say_json({"folder": str(folder), **facts})
-    say(f"Copied {count(report.records, 'record')} to {folder}. The copy is {report.verdict}.")
+    say(f"Copied {count(report.records, 'record')} to {folder}, and verified them.")
     if report.unfinished:
-        say("What was being written has no end there. After a restore: loopgrid-otel acknowledge")
+        say("Open chains have no end in a copy. After a restore, run: loopgrid-otel acknowledge")
     if with_key:
         return say("It holds the signing key, so whoever reads it can sign as you.")
     return say("The signing key is not in it. Keep that apart, or pass --with-key.")

@@ -34,14 +34,17 @@ def status(max_age: float, home: Path | None, as_json: bool) -> None:
     with open_ledger(home) as ledger:
         waiting = backlogs(ledger)
         writers = len(ledger.database.running_chains())
+        is_frozen = ledger.is_frozen()
         commit_s = float(mark) if (mark := ledger.mark("commit seconds")) else None
     is_healthy = not any(each.refused or each.oldest_age_s > max_age for each in waiting)
     if as_json:
         summary = {"healthy": is_healthy, "ledger": ledger.database.name, "writers": writers}
-        say_json(summary | {"commit_s": commit_s} | _backlogs_json(waiting))
+        say_json(summary | {"frozen": is_frozen, "commit_s": commit_s} | _backlogs_json(waiting))
     else:
         say(f"{'healthy' if is_healthy else 'unhealthy'}: the ledger in {ledger.database.name}")
         say(f"{count(writers, 'writer')} running")
+        if is_frozen:
+            say("frozen: GovernancePlugin denies every tool call, until: loopgrid-otel unfreeze")
         if commit_s is not None:
             say(f"a recent commit took {commit_s * 1000:.1f} ms")
         _say_backlogs(waiting)
@@ -64,6 +67,12 @@ def status(max_age: float, home: Path | None, as_json: bool) -> None:
 )
 @click.option("--replay", is_flag=True, help="Send the OTLP endpoint what it has had before.")
 @click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Replay also what was recorded for other destinations.",
+)
+@click.option(
     "--since", metavar="TIME", help="Replay from: 2027-01-31, 2027-01-31T14:00 (UTC), 2h."
 )
 @click.option("--until", metavar="TIME", help="Replay up to then.")
@@ -79,6 +88,7 @@ def deliver(
     retry: bool,
     adopt: tuple[str, ...],
     replay: bool,
+    everything: bool,
     since: str | None,
     until: str | None,
     timeout: float | None,
@@ -98,8 +108,8 @@ def deliver(
     core, otlp = resolve_core(base_url, workspace_id=workspace), resolve_otlp(endpoint)
     since_ns = -math.inf if since is None else parse_time(since)
     until_ns = math.inf if until is None else parse_time(until)
-    if (since or until) and not replay:
-        raise ConfigurationError("--since and --until choose what to replay. Add --replay.")
+    if (since or until or everything) and not replay:
+        raise ConfigurationError("--all, --since and --until choose what to replay. Add --replay.")
     if since_ns > until_ns:
         raise ConfigurationError("--since must not be later than --until.")
     if replay and not otlp:
@@ -111,9 +121,12 @@ def deliver(
         return sum(destination.outbox.acknowledged for destination in destinations)
 
     with open_ledger(home, durable=False) as ledger, progress("Delivering", poll=sent_so_far):
+        replayed = 0
         if otlp:
             destinations.append(OtlpDestination(otlp, ledger))
-        replayed = destinations[0].outbox.queue_again(since_ns, until_ns) if replay else 0
+        if replay:
+            outbox = destinations[0].outbox
+            replayed = outbox.queue_again(since_ns, until_ns, of_any_route=everything)
         if core:
             destinations.append(LoopGridSpanExporter.of_ledger(core, ledger))
         refs = [ledger.find_run(run_id).ref for run_id in adopt]
@@ -136,6 +149,8 @@ def deliver(
     else:
         if replay:
             say(f"Found {count(replayed, 'record')} to replay.")
+        if replay and not (replayed or everything):
+            say("To send what was not recorded for this endpoint, add --all.")
         say(f"Sent {count(sent, 'record')}.")
         _say_backlogs(waiting)
     raise Exit(1 if waiting else 0)

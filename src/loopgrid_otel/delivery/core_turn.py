@@ -7,69 +7,56 @@ repeated first, and once Core has answered the repeat, the original can no longe
 """
 
 import time
-from typing import NamedTuple
-
-import orjson
 
 from loopgrid_otel.delivery.pause import Pause
-from loopgrid_otel.ledger.store import WRITING_MARK, Ledger
+from loopgrid_otel.ledger.store import Doubt, Ledger
 
 PAUSE_AFTER_KILL_S = 10.0
 """Counted from when the death is noticed."""
 LONGEST_DOUBT_S = 600.0
-"""How long other runs wait for a repeat that Core refuses, or that is another sender's to make."""
+"""How long other runs wait for a repeat that Core refuses."""
 _LONGEST_WRITE_S = 70.0
 _RENEW_S = 5.0
 
 
-class Doubt(NamedTuple):
-    """A run with a write that Core may be at work on. Times are those of its unanswered tries."""
-
-    destination: str
-    lane: str
-    first_try: float
-    last_try: float
-    is_awaited: bool
-
-
 class Turn:
-    """Use it only while holding the workspace's lock, and begin with `wait_s`."""
+    """Use it only while holding the workspace's lock, and begin with `wait_s`.
+
+    Pauses hold for the workspace's name at any address. A repeat holds up only its own address,
+    since another may be another Core.
+    """
 
     def __init__(self, ledger: Ledger, workspace: str, destination: str) -> None:
         self.doubt: Doubt | None = None
         """From before this turn. Clear it once its run has gone through."""
         self._ledger = ledger
-        self._mark = WRITING_MARK + workspace
+        self._workspace = workspace
         self._destination = destination
         self._unanswered = Pause(ledger, f"unanswered {workspace}")
         self._noted: Doubt | None = None
 
     def wait_s(self) -> float:
-        packed = self._ledger.mark(self._mark)
-        self.doubt = self._noted = found = Doubt(*orjson.loads(packed)) if packed else None
-        if not found:
-            return 0.0
-        if found.is_awaited:  # its sender never came to `end`
-            left_s = _LONGEST_WRITE_S - _age_s(found.last_try)
-            self._unanswered.set(min(max(left_s, 0), PAUSE_AFTER_KILL_S))
-            self.doubt = self._note(found._replace(is_awaited=False))
+        self.doubt = self._noted = None
+        for found in self._ledger.unanswered_writes():
+            if found.is_awaited and found.destination.split(" ", 2)[2] == self._workspace:
+                left_s = _LONGEST_WRITE_S - _age_s(found.last_try)  # its sender never came to `end`
+                self._unanswered.set(min(max(left_s, 0), PAUSE_AFTER_KILL_S))
+                found = found._replace(is_awaited=False)
+                self._ledger.set_unanswered_write(found.destination, found)
+            if found.destination == self._destination:
+                self.doubt = self._noted = found
         return self._unanswered.left()
 
     def others_wait_s(self) -> float:
         """How much longer the doubt holds up every other run."""
-        if not (doubt := self.doubt):
-            return 0.0
-        # Another address may be another Core, whose outage must not stop us for good.
-        since = doubt.last_try if doubt.destination == self._destination else doubt.first_try
-        return max(0.0, LONGEST_DOUBT_S - _age_s(since))
+        return max(0.0, LONGEST_DOUBT_S - _age_s(self.doubt.last_try)) if self.doubt else 0.0
 
     def before_write(self, lane: str) -> None:
-        noted, now = self._noted, time.time()
+        noted = self._noted
         is_noted = noted and noted.is_awaited and noted.lane == lane
         # Renewing also shows a sender that has lost its lock.
         if not (noted and is_noted and _age_s(noted.last_try) < _RENEW_S):
-            first_try = self.doubt.first_try if self.doubt else now
-            self._note(Doubt(self._destination, lane, first_try, now, is_awaited=True))
+            self._note(Doubt(self._destination, lane, time.time(), is_awaited=True))
 
     def end(self, unanswered_s: float) -> None:
         if unanswered_s and self._noted:
@@ -78,10 +65,9 @@ class Turn:
         if self.doubt != self._noted:
             self._note(self.doubt)
 
-    def _note(self, doubt: Doubt | None) -> Doubt | None:
-        self._ledger.set_mark(self._mark, orjson.dumps(tuple(doubt)) if doubt else None)
+    def _note(self, doubt: Doubt | None) -> None:
+        self._ledger.set_unanswered_write(self._destination, doubt)
         self._noted = doubt
-        return doubt
 
 
 def _age_s(moment: float) -> float:

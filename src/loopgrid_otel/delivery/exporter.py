@@ -32,7 +32,6 @@ from loopgrid_otel.settings import CoreSettings, PathLike, resolve_core, resolve
 ATTEMPTS_ON_500 = 4
 """Then the run is shown as refused, and tried ever more rarely."""
 EXPORT_WAIT_S = 10.0
-DOUBT_POLL_S = 1.0
 
 logger = logging.getLogger("loopgrid_otel")
 
@@ -147,19 +146,14 @@ class LoopGridSpanExporter(SpanExporter, Destination):
         if not (doubt := self._turn.doubt):
             return None
         wait_s = self._turn.others_wait_s()
-        result = Pass(DOUBT_POLL_S, True, f"A write to {doubt.destination} got no answer")
-        if doubt.destination == self.outbox.destination:
-            result = self._send_runs(errand._replace(lane=doubt.lane, linger=False))
-            if not (progress := self.outbox.progress(doubt.lane)).not_before:
-                wait_s = 0.0
-            cause = progress.refusal or "Core answered 500"
-            result = result._replace(problem=f"An unanswered write failed again: {cause}")
-        if not wait_s:
+        result = self._send_runs(errand._replace(lane=doubt.lane, linger=False))
+        if not (wait_s and (progress := self.outbox.progress(doubt.lane)).not_before):
             self._turn.doubt = None
             return None
         return result._replace(
             again_in_s=min(result.again_in_s or wait_s, wait_s),
-            problem=f"{result.problem}. Other runs wait, since an overlap can break the workspace",
+            problem=f"An unanswered write failed again: {progress.refusal or 'Core answered 500'}. "
+            "Other runs wait, since an overlap can break the workspace",
         )
 
     def _send_runs(self, errand: Errand) -> Pass:

@@ -106,12 +106,12 @@ class Outbox:
                 (self.destination, lane, self.progress(lane).sent, through),
             )
 
-    def queue_again(self, since_ns: float, until_ns: float) -> int:
-        """Add the records of that time whose runs were recorded for this destination."""
+    def queue_again(self, since_ns: float, until_ns: float, *, of_any_route: bool = False) -> int:
+        """Add the records of that time, by default those recorded for this destination."""
         after = queued = 0
         last = last_id(self.ledger)
         while rows := self._run(
-            "SELECT id, sealed, route FROM records JOIN runs ON runs.ref = records.lane "
+            "SELECT id, sealed, route FROM records LEFT JOIN runs ON runs.ref = records.lane "
             f"WHERE id > ? AND id <= ? ORDER BY id LIMIT {PAGE}",
             (after, last),
         ):
@@ -119,7 +119,8 @@ class Outbox:
             ids = [
                 id_
                 for id_, sealed, route in rows
-                if self.destination in route_from(route) and since_ns <= _time(sealed) <= until_ns
+                if (of_any_route or self.destination in route_from(route or ""))
+                and since_ns <= _time(sealed) <= until_ns
             ]
             self._add(self.destination, ids)
             queued += len(ids)

@@ -23,6 +23,8 @@ SIGNATURE_BYTES = 64
 RUN_OPENERS = ("run_started", "run_resumed")
 PASSES_BEGUN = {**dict.fromkeys(RUN_OPENERS, 1), "run_ended": -1}
 """What a record of each kind adds to the count of its run's open passes."""
+UNCHANGED = "unchanged"
+"""The status of a resumed pass in which ADK found nothing to do."""
 
 Fields = dict[str, str]
 """A record's signed attributes, without the `loopgrid.` prefix."""

@@ -44,13 +44,8 @@ def attributes_of(spans: Any) -> Iterator[dict[str, str]]:
         keys = (_keys if len(layout) <= _LONGEST_CACHED_LAYOUT else _keys.__wrapped__)(layout)
         if len(keys) == len(strings):
             yield dict(zip(keys, strings, strict=True))
-            continue
-        # Some value is no string. It reads as empty text, which no signature covers.
-        pairs = Span.FromString(span).attributes
-        if len(keys) == len(strings) + 1 and pairs[0].value.HasField("double_value"):
-            yield dict(zip(keys, ["", *strings], strict=True))  # as a model call's cost is sent
-        else:
-            yield {pair.key: pair.value.string_value for pair in pairs}
+        else:  # some value is no string. It reads as empty text, which no signature covers
+            yield {pair.key: pair.value.string_value for pair in Span.FromString(span).attributes}
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,7 +5,7 @@ from loopgrid_otel.evidence.commitments import PREFIX, commitment
 from loopgrid_otel.evidence.record import Record
 from loopgrid_otel.ledger.batch import Batch
 from loopgrid_otel.ledger.fact import Claim, Fact
-from loopgrid_otel.ledger.store import RunRow, Stored, route_from
+from loopgrid_otel.ledger.store import ERASED_TAG, RunRow, Stored, route_from
 
 
 def add_claim(batch: Batch, fact: Fact, claim: Claim) -> Record:
@@ -45,6 +45,8 @@ def _attach(fact: Fact, run: RunRow) -> None:
     """A claim goes where its run went, and shows in its run's trace, whoever makes it."""
     fact.fields["ref"], fact.fields["run"] = run.ref, run.run
     fact.route = route_from(run.route)
+    if run.session_tag == ERASED_TAG:  # erasing its user again could not find what was kept now
+        fact.openings = {}
     if run.trace:
         fact.fields["trace"], fact.fields["parent"], sampled = run.trace.split()
         fact.sampled = sampled == "1"

@@ -9,10 +9,9 @@ from loopgrid_otel import process
 from loopgrid_otel.evidence.keys import Signer
 from loopgrid_otel.ledger.fact import Fact
 from loopgrid_otel.ledger.recorder import Recorder
-from loopgrid_otel.ledger.store import Ledger, RunRow
+from loopgrid_otel.ledger.store import FROZEN_MARK, Ledger, RunRow
 from loopgrid_otel.settings import Location
 
-_FROZEN = "frozen"
 _SPENT = "spent"
 
 T = TypeVar("T")
@@ -31,17 +30,13 @@ class Account:
         return self._mark
 
 
-def is_frozen(ledger: Ledger) -> bool:
-    return ledger.mark(_FROZEN) is not None
-
-
 def switch(ledger: Ledger, *, frozen: bool, record: Callable[[Fact], None]) -> None:
     """A freeze holds even if its record fails. No thaw happens without its record."""
     if frozen:
-        ledger.set_mark(_FROZEN, b"1")
+        ledger.set_mark(FROZEN_MARK, b"1")
     record(Fact("agents_frozen" if frozen else "agents_unfrozen"))
     if not frozen:
-        ledger.set_mark(_FROZEN, None)
+        ledger.set_mark(FROZEN_MARK, None)
 
 
 def record_alone(ledger: Ledger, signing_key: Path | Signer | None, fact: Fact) -> None:
@@ -95,7 +90,7 @@ class Controls:
 
     def is_frozen(self) -> bool:
         """Makes no ledger where there is none."""
-        return self.ledger.exists() and is_frozen(self.ledger)
+        return self.ledger.exists() and self.ledger.is_frozen()
 
     def transact(self, step: Callable[[Ledger], T]) -> T:
         _ = self.ledger.tag_key

@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import orjson
-
 from loopgrid_otel.errors import ClaimConflictError
 from loopgrid_otel.evidence.commitments import unpack_openings
 from loopgrid_otel.evidence.record import PASSES_BEGUN
 from loopgrid_otel.ledger.controls import forget_spending
 from loopgrid_otel.ledger.fact import Claim, Fact
 from loopgrid_otel.ledger.recorder import Recorder
-from loopgrid_otel.ledger.store import ERASED_TAG, WRITING_MARK, Ledger, RunRow, Stored, route_from
+from loopgrid_otel.ledger.store import ERASED_TAG, Ledger, RunRow, Stored, route_from
 
 _RUNS_PER_COMMIT = 200
 
@@ -115,9 +113,7 @@ def _sent_to(ledger: Ledger, row: RunRow, lane: list[Stored]) -> list[str]:
     """A record whose reply was lost is still pending, so a tried destination counts too."""
     run = ledger.database.run
     tried = {to for (to,) in run("SELECT destination FROM progress WHERE lane = ?", (row.ref,))}
-    sql = "SELECT value FROM marks WHERE name BETWEEN ? AND 'x' AND name LIKE ?"
-    writes = (orjson.loads(mark) for (mark,) in run(sql, (WRITING_MARK, WRITING_MARK + "%")))
-    tried |= {to for to, written, *_ in writes if written == row.ref}  # its sender may have died
+    tried |= {each.destination for each in ledger.unanswered_writes() if each.lane == row.ref}
     sql = "SELECT 1 FROM outbox WHERE destination = ? AND record = ?"
     reached = {to for to in route_from(row.route) if not (lane and run(sql, (to, lane[0].id)))}
     return sorted(tried | reached)

@@ -18,14 +18,14 @@ from loopgrid_otel.settings import Location, Route
 
 ERASED_TAG = "-" * 24
 """As long as a tag, so that it is written over the tag itself."""
+FROZEN_MARK = "frozen"
 GATEWAY_MARK = "gateway"
-WRITING_MARK = "writing "
-"""Then a workspace. Its value is a JSON list that begins with a destination and a lane."""
 PAGE = 2000
 """Rows read at once, so that memory stays flat."""
 
 _RUNS = "runs LEFT JOIN later_standings USING (ref)"
 _STANDING = "coalesce(later_verdict, verdict), coalesce(later_review, review)"
+_WRITING = "unanswered write "
 _TOMBSTONE = "archived "
 _IS_ARCHIVED = f"EXISTS (SELECT 1 FROM marks WHERE name = '{_TOMBSTONE}' || ref)"
 
@@ -46,6 +46,16 @@ class Tombstone(NamedTuple):
     @staticmethod
     def print_of(record: Record) -> bytes:
         return bytes.fromhex(record.hash[:32])
+
+
+class Doubt(NamedTuple):
+    """A run with a write that Core may be at work on."""
+
+    destination: str
+    lane: str
+    last_try: float
+    """When it was last tried without an answer."""
+    is_awaited: bool
 
 
 class RunRow(NamedTuple):
@@ -102,6 +112,9 @@ class Ledger:
 
     def is_gateway(self) -> bool:
         return self.mark(GATEWAY_MARK) is not None
+
+    def is_frozen(self) -> bool:
+        return self.mark(FROZEN_MARK) is not None
 
     def is_empty(self) -> bool:
         return not self.database.run("SELECT 1 FROM records LIMIT 1")
@@ -238,6 +251,15 @@ class Ledger:
             "SET later_verdict = excluded.later_verdict, later_review = excluded.later_review",
             (ref, *standing),
         )
+
+    def unanswered_writes(self) -> list[Doubt]:
+        # The bounds lead through the index, in any collation.
+        sql = "SELECT value FROM marks WHERE name BETWEEN ? AND 'v' AND name LIKE ?"
+        rows = self.database.run(sql, (_WRITING, _WRITING + "%"))
+        return [Doubt(*ormsgpack.unpackb(packed)) for (packed,) in rows]
+
+    def set_unanswered_write(self, destination: str, doubt: Doubt | None) -> None:
+        self.set_mark(_WRITING + destination, ormsgpack.packb(tuple(doubt)) if doubt else None)
 
     def tag(self, private_id: str) -> str:
         """A keyed hash, to find things by an id that must not be stored."""
