@@ -94,6 +94,11 @@ def test_version_1_evidence_always_verifies(tmp_path, is_made_now):
         assert both_verdicts(folder / name, key) == ("valid", "valid")
     opened = {each.field: each.value for each in verify(folder / "bundle.jsonl", key=key).opened}
     assert opened == {"args": {"amount": 25}, "outcome": {"status": "refunded"}}
+    archive, rest = folder / "archive.jsonl.gz", folder / "export-after-archive.jsonl"
+    reports = [verify(*files, key=key) for files in ([archive], [rest], [archive, rest])]
+    assert [(each.verdict, each.runs) for each in reports] == [("valid", n) for n in (5, 0, 5)]
+    revoked = folder / "first-key-revoked.pem"
+    assert b"REVOKED" in revoked.read_bytes() and verify(folder, key=revoked)
 
 
 def test_the_independent_verifier_agrees_on_a_live_a_killed_and_an_acknowledged_writer(
