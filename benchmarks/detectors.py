@@ -106,7 +106,8 @@ def presidio() -> tuple[Check, Callable[[Args], object]]:
     }
 
     def check(args: Args) -> set[str]:
-        text = args["text"] if args.keys() == {"text"} else json.dumps(args)
+        text = args.get("text") if len(args) == 1 else None
+        text = text if isinstance(text, str) else json.dumps(args)
         return {
             category
             for category, each in recognizers.items()
@@ -219,6 +220,7 @@ def time_large(run: Callable[[Args], object], value: object, limit_seconds: floa
     results, sender = context.Pipe(duplex=False)
     child = context.Process(target=_time_large, args=(run, value, sender))
     child.start()
+    sender.close()  # so that a child that fails is an error here, and is not taken for slow
     cell = f"{results.recv() * 1e3:.1f} ms" if results.poll(limit_seconds) else None
     child.kill()
     child.join()

@@ -5,6 +5,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -114,13 +115,14 @@ def write_from_two_processes(home, count):
 
 def writing():
     for callers, count, target in ((64, 12_800, 3), (1, 3_000, None)):
-        ours, peer = [], []
-        for _ in range(3):
+        turns = []
+        for _ in range(7):
             with scratch() as folder:
-                ours.append(asyncio.run(write_ours(Path(folder, "home"), count, callers)))
-                peer.append(write_provedex(Path(folder, "ledger.ndjson"), count, callers))
-        ratio = max(ours) / max(peer)
-        measured = f"{ratio:.2f}x provedex ({max(ours):,.0f} / {max(peer):,.0f} a second)"
+                ours = asyncio.run(write_ours(Path(folder, "home"), count, callers))
+                peer = write_provedex(Path(folder, "ledger.ndjson"), count, callers)
+            turns.append((ours / peer, ours, peer))
+        ratio, ours, peer = statistics.median_low(turns)
+        measured = f"{ratio:.2f}x provedex ({ours:,.0f} / {peer:,.0f} a second)"
         goal = target and f"at least {target}x"
         row(f"Durable record_fact, {callers} callers", measured, goal, target and ratio >= target)
     with scratch() as home:

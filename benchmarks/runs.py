@@ -111,7 +111,7 @@ async def beside_limits(work, target, ours, limits, rounds=600):
             took = await side_by_side(pair, rounds // STINTS)
             times[name].append((took["with"] / took["bare"], took["with"], took["bare"]))
     for name, stints in times.items():
-        ratio, own, bare = sorted(stints)[STINTS // 2]
+        ratio, own, bare = statistics.median_low(stints)
         measured = f"{ratio:.2f}x ADK ({own * 1e3:.2f} / {bare * 1e3:.2f} ms)"
         row(name, measured, *((f"at most {target}x", ratio <= target) if name == work else ()))
 

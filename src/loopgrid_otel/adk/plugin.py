@@ -260,6 +260,7 @@ class LoopGridADKPlugin(RecordingPlugin):
         key = None if idempotency_key in (None, "") else str(idempotency_key)
         fact.claim = Claim(str(run_id), key, change, outlasts_failure=fail_open)
         setup.emit(fact)
+        await asyncio.sleep(0)  # the other claims of this turn of the loop then share its commit
         try:
             await setup.writer.sync()
         except LedgerError:

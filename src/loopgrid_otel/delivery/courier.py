@@ -16,7 +16,9 @@ GATHER_S = 0.05
 """The least time between passes, so that delivery does not compete with each commit."""
 MAX_BACKOFF_S = 10.0
 _SLICE_S = 0.03
-"""While the agent is writing, Core gets this much CPU, and then ten times as long a rest."""
+"""While the agent is writing, Core gets this much CPU, and then a rest."""
+_REST_AT_FULL_LOAD = 40
+"""In slices. Even so, delivery is several times faster than Core's default rate limit."""
 _LOOK_AGAIN_S = 5.0
 """Other processes add records too, and do not wake us."""
 
@@ -82,15 +84,17 @@ class Courier(Generic[D]):
         if self._is_beside_agent:
             destination.should_give_way = should_give_way
         while True:
+            rested_from, cpu_before = time.monotonic(), time.process_time()
             time.sleep(rest_s)
+            load = min(1, (time.process_time() - cpu_before) / (time.monotonic() - rested_from))
             woken.clear()
             if destination is not self.destination:
                 return
             started, has_given_way = time.thread_time(), False
             result = self._drain(destination)
             # Neither a busy agent's backlog nor records that cannot go yet may take its CPU.
-            spent_s = 0 if result.sent and not has_given_way else time.thread_time() - started
-            rest_s = min(MAX_BACKOFF_S, max(GATHER_S, 10 * spent_s))
+            slices = _REST_AT_FULL_LOAD * load**2 if has_given_way else 0 if result.sent else 10
+            rest_s = min(MAX_BACKOFF_S, max(GATHER_S, slices * (time.thread_time() - started)))
             wait_s = _LOOK_AGAIN_S if result.again_in_s is None else result.again_in_s
             if result.is_outage:
                 backoff_s = min(MAX_BACKOFF_S, 2 * backoff_s or 0.25)
