@@ -221,10 +221,11 @@ async def beside_reference():
         }
         times = {name: [] for name in contenders}
         # In blocks, so that our delivery runs beside our own runs, as it would in a service.
-        for _ in range(3):
+        for _ in range(5):
             for name, plugins in contenders.items():
-                run, rounds = one_run(plugins), 15 if name == "reference" else 300
+                run, rounds = one_run(plugins), 10 if name == "reference" else 200
                 await run()
+                gc.collect()  # or the block would pay for the sessions that the last one left
                 began = time.perf_counter()
                 for _ in range(rounds):
                     await run()
