@@ -1,5 +1,6 @@
 """What the benchmarks share: the table, the disk's sync time, and side-by-side timing."""
 
+import gc
 import os
 import statistics
 import tempfile
@@ -36,6 +37,9 @@ async def side_by_side(contenders, rounds, warm_up=3):
     times = {name: [] for name in contenders}
     for _ in range(warm_up + rounds):
         for name, work in contenders.items():
+            # After long work, a full collection could land in the same contender's every turn.
+            if times[name] and times[name][-1] > 0.05:
+                gc.collect()
             began = time.perf_counter()
             await work()
             times[name].append(time.perf_counter() - began)

@@ -16,8 +16,10 @@ margins = [
 figure = Figure(figsize=(9, 1 + 0.28 * len(rows)), layout="constrained")
 axes = figure.subplots()
 colours = ["#1a7f4b" if margin >= 1 else "#c0392b" for margin in margins]
-axes.barh([row[0].replace("`", "") for row in rows], margins, color=colours)
+widths = [margin - 1 for margin in margins]
+axes.barh([row[0].replace("`", "") for row in rows], widths, left=1, color=colours)
 axes.axvline(1, color="black", linewidth=1)
-axes.set_xlabel("Speed as a multiple of the target (1 is met)")
+axes.set_xscale("log")
+axes.set_xlabel("Speed as a multiple of the target (1 is met, and the scale is logarithmic)")
 axes.spines[["top", "right"]].set_visible(False)
 figure.savefig(DOCS / "images" / "performance.png", dpi=90)
