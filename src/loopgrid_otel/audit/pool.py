@@ -1,10 +1,10 @@
 """Spans from outside a ledger: in any order, perhaps repeated, perhaps damaged."""
 
 import gc
-import itertools
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any
 
@@ -25,6 +25,7 @@ from loopgrid_otel.evidence.record import (
     fields_of,
     lane_of,
 )
+from loopgrid_otel.ledger.database import insert_statement
 from loopgrid_otel.ledger.store import PAGE
 from loopgrid_otel.otel.otlp_json import FoundSpan
 
@@ -72,9 +73,8 @@ class Pool(Source):
         rows = self._rows(spans)
         try:
             with _no_cycle_search():
-                while page := list(itertools.islice(rows, _ROWS_PER_INSERT)):
-                    sql = f"INSERT INTO copies VALUES {','.join(['(?,?,?,?,?)'] * len(page))}"
-                    self._database.execute(sql, list(itertools.chain.from_iterable(page)))
+                while page := list(islice(rows, _ROWS_PER_INSERT)):
+                    self._database.execute(*insert_statement("copies", page))
                     on_read(len(page))
         except sqlite3.Error as error:
             raise SourceError(
@@ -121,7 +121,7 @@ class Pool(Source):
         self._index_lanes()
         rows = self._database.execute("SELECT lane, sealed FROM copies ORDER BY lane")
         with _no_cycle_search():
-            for lane, members in itertools.groupby(rows, itemgetter(0)):
+            for lane, members in groupby(rows, itemgetter(0)):
                 yield lane, list(map(itemgetter(1), members))
 
     def refs_of(self, run_id: str) -> list[str]:

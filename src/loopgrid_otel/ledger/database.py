@@ -59,6 +59,12 @@ def check_version(version: int, name: str) -> None:
         )
 
 
+def insert_statement(table: str, rows: Sequence[Sequence[Any]]) -> tuple[str, list[Any]]:
+    """One statement for all the rows, and its parameters."""
+    slots = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+    return f"INSERT INTO {table} VALUES {slots}", list(chain.from_iterable(rows))
+
+
 class Database(ABC):
     """One connection, usable from any thread. Every failure is a `LedgerError`."""
 
@@ -110,7 +116,4 @@ class Database(ABC):
     def insert(self, table: str, rows: Sequence[Sequence[Any]]) -> None:
         # Many rows to a statement: each statement hands the GIL to a busy event loop.
         for start in range(0, len(rows), _ROWS_PER_INSERT):
-            page = rows[start : start + _ROWS_PER_INSERT]
-            row = f"({','.join('?' * len(page[0]))})"
-            values = list(chain.from_iterable(page))
-            self.run(f"INSERT INTO {table} VALUES {','.join([row] * len(page))}", values)
+            self.run(*insert_statement(table, rows[start : start + _ROWS_PER_INSERT]))

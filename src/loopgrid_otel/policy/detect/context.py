@@ -142,9 +142,10 @@ def label_gate(words: str) -> str:
 
 def personal_word_in(name: str) -> str | None:
     """The word by which a name speaks of personal data. A "card_id" is only an id."""
-    words = [word for word in _TOKEN.findall(name) if word.lower() in _TOPICS]
+    tokens: list[str] = _TOKEN.findall(name)
+    words = [word for word in tokens if word.lower() in _TOPICS]
     if words and _TOPICS[words[-1].lower()] is Topic.ID:
-        return name if _QUALIFIED_IDS.get(_TOKEN.findall(name)[0].lower()) in _PERSONAL else None
+        return name if _QUALIFIED_IDS.get(tokens[0].lower()) in _PERSONAL else None
     return next((word for word in words if _TOPICS[word.lower()] in _PERSONAL), None)
 
 
